@@ -1,0 +1,260 @@
+package topology
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/units"
+)
+
+const cpuRoot = "sys/devices/system/cpu"
+
+func cpuDir(cpu int) string { return cpuRoot + "/cpu" + strconv.Itoa(cpu) }
+
+func (p *prober) readCPUs() error {
+	p.CPUs = p.onlineCPUs()
+	if n := p.CPUs.Len(); n > maxCPUs {
+		return fmt.Errorf("topology: %d CPUs are more than the limit of %d", n, maxCPUs)
+	}
+	if p.CPUs.Empty() {
+		// The affinity mask names the CPUs that Go counts, by their real ids.
+		p.warn("%s lists no CPUs; assuming one node with the CPUs that Go sees", cpuRoot)
+		if cpus := p.status("Cpus_allowed_list"); cpus.Len() <= maxCPUs {
+			p.CPUs = cpus
+		}
+		p.CPUs = (&Machine{CPUs: p.CPUs}).finish().CPUs
+		return nil
+	}
+	p.Packages = p.siblings("package", "physical_package_id", "package_cpus_list", "core_siblings_list", "package_cpus", "core_siblings")
+	p.Cores = p.siblings("core", "", "core_cpus_list", "thread_siblings_list", "core_cpus", "thread_siblings")
+	p.nestCores()
+
+	// Reading all of cpuinfo would make the kernel visit every CPU.
+	info, _ := p.head("proc/cpuinfo", 512)
+	for _, key := range []string{"model name", "cpu model", "cpu\t"} {
+		if p.Model == "" {
+			p.Model, _ = field(info, key)
+		}
+	}
+	return nil
+}
+
+func (p *prober) onlineCPUs() Set {
+	listed := p.ids(cpuRoot, "cpu")
+	if online, _ := p.set(cpuRoot, "online"); !online.Empty() {
+		return online
+	}
+	var online []int
+	for cpu := range listed.All() {
+		if p.text(cpuDir(cpu)+"/online") != "0" {
+			online = append(online, cpu)
+		}
+	}
+	offline, _ := p.set(cpuRoot, "offline")
+	return SetOf(online...).Minus(offline)
+}
+
+// siblings partitions the online CPUs by the sibling set in the named files,
+// reading each set once. CPUs that have none are grouped by idFile, or stand
+// alone if there is no such file to name.
+func (p *prober) siblings(what, idFile string, names ...string) []Set {
+	type key struct {
+		first int   // of a sibling set, or -1
+		id    int64 // from idFile
+	}
+	keys := make(map[int]key, p.CPUs.Len())
+	for cpu := range p.CPUs.All() {
+		if _, done := keys[cpu]; done {
+			continue
+		}
+		dir := cpuDir(cpu) + "/topology"
+		set, ok := p.set(dir, names...)
+		if ok && !set.Has(cpu) {
+			p.warn("some CPUs are not among their own %s siblings; ignoring those sets", what)
+		} else if !ok {
+			p.warn("some CPUs do not list their %s siblings", what)
+		}
+		switch {
+		case set.Has(cpu):
+			for sibling := range set.Intersect(p.CPUs).All() {
+				if _, taken := keys[sibling]; taken {
+					p.warn("%s sibling sets overlap; each CPU stays in the first that lists it", what)
+					continue
+				}
+				keys[sibling] = key{first: cpu}
+			}
+		case idFile != "":
+			id, _ := p.number(dir + "/" + idFile)
+			keys[cpu] = key{-1, id}
+		default:
+			keys[cpu] = key{first: cpu}
+		}
+	}
+	return groupBy(p.CPUs, func(cpu int) key { return keys[cpu] })
+}
+
+// nestCores cuts any core that claims to span packages, and warns of packages
+// that share an id.
+func (p *prober) nestCores() {
+	places := p.places()
+	cores := groupBy(p.CPUs, func(cpu int) place { return places[cpu] })
+	if len(cores) != len(p.Cores) {
+		p.warn("some cores span packages; cutting them at the package boundary")
+		p.Cores = cores
+	}
+	seen := map[int64]bool{}
+	for _, pkg := range p.Packages {
+		id, ok := p.number(cpuDir(pkg.First()) + "/topology/physical_package_id")
+		if ok && id >= 0 && seen[id] {
+			p.warn("package ids contradict the sibling sets; following the sets")
+		}
+		seen[id] = true
+	}
+}
+
+// readCaches reads each cache instance once, through the first CPU that has it.
+func (p *prober) readCaches() {
+	type kind struct {
+		level int
+		typ   CacheType
+	}
+	type entry struct {
+		index int
+		kind
+	}
+	known := map[int][]entry{} // what other CPUs have already said of each CPU
+	for cpu := range p.CPUs.All() {
+		dir := cpuDir(cpu) + "/cache"
+		indexes := p.numbered(dir, "index", "")
+		// Sharers number a cache alike unless one of them lacks another cache.
+		// If a known cache turns up under a new number, read every entry.
+		for pass, trust := 0, true; pass == 0 || pass == 1 && !trust; pass++ {
+			for _, i := range indexes {
+				if pass == 0 && slices.ContainsFunc(known[cpu], func(e entry) bool { return e.index == i }) {
+					continue
+				}
+				c, ok := p.readCache(dir+"/index"+strconv.Itoa(i), cpu)
+				if !ok {
+					continue
+				}
+				k := kind{c.Level, c.Type}
+				has := func(cpu int) bool {
+					return slices.ContainsFunc(known[cpu], func(e entry) bool { return e.kind == k })
+				}
+				if has(cpu) {
+					trust = false
+					continue
+				}
+				var sharers []int
+				for sharer := range c.CPUs.All() {
+					if has(sharer) {
+						p.warn("L%d caches overlap; each CPU stays with the first that lists it", c.Level)
+						continue
+					}
+					sharers, known[sharer] = append(sharers, sharer), append(known[sharer], entry{i, k})
+				}
+				c.CPUs = SetOf(sharers...)
+				p.Caches = append(p.Caches, c)
+			}
+		}
+	}
+}
+
+func (p *prober) readCache(dir string, cpu int) (Cache, bool) {
+	level := p.count(dir + "/level")
+	c := Cache{Level: int(level), Type: CacheType(strings.ToLower(p.text(dir + "/type")))}
+	if level < 1 || level > 8 || c.Type != DataCache && c.Type != InstructionCache && c.Type != UnifiedCache {
+		p.warn("some caches have no level or type; leaving them out")
+		return Cache{}, false
+	}
+	if size, err := units.Parse(p.text(dir + "/size")); err == nil && size < 1<<40 {
+		c.Size = size
+	}
+	if line := p.count(dir + "/coherency_line_size"); units.PowerOfTwo(line) && line <= 4096 {
+		c.Line = int(line)
+	} else if line != 0 {
+		p.warn("a cache line of %d bytes is not credible; treating it as unknown", line)
+	}
+	// Where a kernel's mask and list disagree, the mask has been right.
+	shared, _ := p.set(dir, "shared_cpu_map", "shared_cpu_list")
+	if !shared.Has(cpu) {
+		p.warn("some caches do not list their own CPU; taking them as private to its core")
+		shared, _ = p.set(cpuDir(cpu)+"/topology", "thread_siblings_list", "thread_siblings")
+	}
+	c.CPUs = shared.Union(SetOf(cpu)).Intersect(p.CPUs)
+	return c, true
+}
+
+// A coreClass is what the hardware says a core is.
+type coreClass struct {
+	pmu  int    // rank of its performance-counter unit on hybrid Intel
+	midr uint64 // maker and part number on Arm
+}
+
+// readKinds tells core types apart by identity, and within one identity by a
+// wide gap in speed: favoured cores of one type differ by a few percent.
+func (p *prober) readKinds() {
+	var pmus []Set
+	for _, name := range []string{"cpu_lowpower", "cpu_atom", "cpu_core"} {
+		if s, _ := p.set("sys/devices/"+name, "cpus"); !s.Empty() {
+			pmus = append(pmus, s)
+		}
+	}
+	midrs := p.perCore("regs/identification/midr_el1")
+	speeds := p.perCore("cpu_capacity")
+	if len(speeds) == 0 || slices.Min(speeds) == slices.Max(speeds) {
+		if freqs := p.perCore("cpufreq/cpuinfo_max_freq"); freqs != nil {
+			speeds = freqs
+		}
+	}
+	if speeds == nil && midrs == nil && pmus == nil {
+		return
+	}
+	type core struct {
+		coreClass
+		speed uint64
+		cpus  Set
+	}
+	cores := make([]core, len(p.Cores))
+	for i, cpus := range p.Cores {
+		cores[i].cpus = cpus
+		cores[i].pmu = slices.IndexFunc(pmus, func(s Set) bool { return s.Has(cpus.First()) })
+		if midrs != nil {
+			cores[i].midr = midrs[i] & 0xff00fff0
+		}
+		if speeds != nil {
+			cores[i].speed = speeds[i]
+		}
+	}
+	slices.SortFunc(cores, func(a, b core) int {
+		return cmp.Or(a.pmu-b.pmu, cmp.Compare(a.midr, b.midr), cmp.Compare(a.speed, b.speed))
+	})
+	var kinds []core
+	for i, c := range cores {
+		if i == 0 || c.coreClass != cores[i-1].coreClass || float64(c.speed) > 1.2*float64(cores[i-1].speed) {
+			kinds = append(kinds, c)
+		}
+		last := &kinds[len(kinds)-1]
+		last.cpus = last.cpus.Union(c.cpus)
+	}
+	slices.SortStableFunc(kinds, func(a, b core) int { return cmp.Or(a.pmu-b.pmu, cmp.Compare(a.speed, b.speed)) })
+	for _, k := range kinds {
+		p.Kinds = append(p.Kinds, k.cpus)
+	}
+}
+
+// perCore reads a number for each core, or returns nil unless all have one.
+func (p *prober) perCore(name string) []uint64 {
+	var values []uint64
+	for _, core := range p.Cores {
+		v, err := strconv.ParseUint(p.text(cpuDir(core.First())+"/"+name), 0, 64)
+		if err != nil || v == 0 {
+			return nil
+		}
+		values = append(values, v)
+	}
+	return values
+}

@@ -1,0 +1,5 @@
+package topology
+
+import "os"
+
+func probeSystem() (*Machine, error) { return ProbeFS(os.DirFS("/")) }

@@ -1,0 +1,9 @@
+//go:build !linux
+
+package topology
+
+func probeSystem() (*Machine, error) {
+	m := new(Machine)
+	m.warn("this system's topology cannot be read; assuming one node and a core for each CPU")
+	return m.finish(), nil
+}
