@@ -1,0 +1,49 @@
+// Package sys is the one thin layer over the operating system.
+//
+// Unless a function says otherwise, a []byte argument starts on a page, covers
+// whole pages, and lies in a mapping from Reserve. Such memory is in one of
+// three states:
+//
+//	           Open            Populate
+//	reserved --------> open -------------> committed
+//	(faults)           (reads as zero) <-- (resident)
+//	                              Discard
+//
+// What a system cannot do is an error that matches errors.ErrUnsupported.
+package sys
+
+import (
+	"os"
+	"sync/atomic"
+	"unsafe"
+)
+
+// PageSize returns the size of a base page.
+func PageSize() int { return os.Getpagesize() }
+
+// Addr returns the address of b's first byte. b must not be on a stack.
+func Addr(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+
+// touch faults in each page of b for writing without changing its contents.
+func touch(b []byte) {
+	for i, page := 0, PageSize(); i < len(b); i += page {
+		atomic.AddUint32((*uint32)(unsafe.Pointer(&b[i])), 0)
+	}
+}
+
+// Extend returns the first n bytes of the mapping that b starts, which must
+// have that many.
+func Extend(b []byte, n int) []byte { return unsafe.Slice(unsafe.SliceData(b), n) }
+
+// OffStack returns b and makes the compiler keep it off the stack, which moves.
+func OffStack(b []byte) []byte {
+	if escape.never {
+		escape.sink = b
+	}
+	return b
+}
+
+var escape struct {
+	never bool
+	sink  []byte
+}

@@ -1,0 +1,7 @@
+//go:build !linux || !amd64
+
+package sys
+
+// FastNode returns a function that reads the caller's node without a system
+// call, or nil if the processor has no way to.
+func FastNode() func() int { return nil }

@@ -1,0 +1,36 @@
+package sys
+
+// A Mode is a kernel memory policy.
+type Mode uintptr
+
+// The modes that Bind and SetPolicy take. Static nodes keep a policy from being
+// rewritten for good when the cpuset shrinks.
+const (
+	ModeDefault    Mode = 0
+	ModePreferred  Mode = 1 | staticNodes
+	ModeBind       Mode = 2 | staticNodes
+	ModeInterleave Mode = 3 | staticNodes
+
+	staticNodes = 1 << 15
+)
+
+// BindFlags say what Bind does about pages that are already resident.
+type BindFlags uintptr
+
+// With Strict, Bind fails with ErrMisplaced if a page is, or stays, elsewhere.
+const (
+	Strict BindFlags = 1
+	Move   BindFlags = 2
+)
+
+// bitmask returns ids as the kernel's array of longs.
+func bitmask(ids []int) []uint64 {
+	mask := make([]uint64, 1)
+	for _, id := range ids {
+		for id/64 >= len(mask) {
+			mask = append(mask, 0)
+		}
+		mask[id/64] |= 1 << (id % 64)
+	}
+	return mask
+}

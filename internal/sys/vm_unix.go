@@ -1,0 +1,62 @@
+//go:build unix
+
+package sys
+
+import (
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Reserve maps n bytes of address space that fault when touched.
+func Reserve(n int) ([]byte, error) {
+	p, err := unix.MmapPtr(-1, 0, nil, uintptr(n), unix.PROT_NONE, anonymous)
+	if err != nil {
+		return nil, err
+	}
+	b := unsafe.Slice((*byte)(p), n)
+	prepare(b)
+	return b, nil
+}
+
+// Unmap gives back all of a mapping from Reserve.
+func Unmap(b []byte) error { return unix.MunmapPtr(unsafe.Pointer(&b[0]), uintptr(len(b))) }
+
+// Open makes reserved memory accessible.
+func Open(b []byte) error { return Protect(b, false) }
+
+// Protect makes open or committed memory fault when touched, or undoes that.
+func Protect(b []byte, on bool) error {
+	if on {
+		return unix.Mprotect(b, unix.PROT_NONE)
+	}
+	return unix.Mprotect(b, unix.PROT_READ|unix.PROT_WRITE)
+}
+
+// replace maps fresh open memory over b, dropping its contents and its policy.
+func replace(b []byte, flags int) error {
+	_, err := unix.MmapPtr(-1, 0, unsafe.Pointer(&b[0]), uintptr(len(b)), unix.PROT_READ|unix.PROT_WRITE, anonymous|unix.MAP_FIXED|flags)
+	return err
+}
+
+// Lock keeps committed memory from being swapped out.
+func Lock(b []byte) error { return unix.Mlock(b) }
+
+// Unlock undoes Lock, and accepts memory that is not locked.
+func Unlock(b []byte) error { return unix.Munlock(b) }
+
+// MapFile maps n bytes of f read-only from off, a multiple of FileAlign.
+func MapFile(f *os.File, off int64, n int) (b []byte, err error) {
+	err = withFD(f, func(fd uintptr) (err error) {
+		b, err = unix.Mmap(int(fd), off, n, unix.PROT_READ, unix.MAP_SHARED)
+		return err
+	})
+	return b, err
+}
+
+// UnmapFile gives back a mapping from MapFile.
+func UnmapFile(b []byte) error { return unix.Munmap(b) }
+
+// FileAlign returns the alignment of offsets for MapFile.
+func FileAlign() int { return PageSize() }

@@ -1,0 +1,212 @@
+package numa
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// A commit is one call of Region.Commit, whose pieces run concurrently.
+type commit struct {
+	*Region
+	spilled atomic.Int64
+
+	state sync.Mutex
+	full  map[int]bool  // nodes that this call has found full
+	asked map[int]int64 // bytes that first touch aimed at each node
+	fresh [][]byte      // the pieces that it touched
+}
+
+func (c *commit) run(off, n int) error {
+	if !explicit(c.mem.Pages()) {
+		// Refuse what cannot fit before evicting anyone's cache for it.
+		need := int64(n) - c.mem.Committed()
+		if err := room.check(c.machine, need); err != nil {
+			return fmt.Errorf("commit %s: %w", units.Bytes(n), err)
+		}
+		if node, _ := c.machine.Node(c.nodes[0]); c.policy.kind == on && c.mechanism != None && node.Memory > 0 && need > node.Memory {
+			return fmt.Errorf("commit %s: %w", units.Bytes(n), c.fullError(node.ID))
+		}
+	}
+	if c.mechanism == FirstTouch {
+		return c.touchAndVerify(off, n)
+	}
+	return c.mem.CommitFunc(off, n, c.piece)
+}
+
+// piece makes b resident.
+func (c *commit) piece(b []byte, pages mmap.Pages) error {
+	if !explicit(pages) { // Explicit huge pages are set aside already.
+		if err := room.take(c.machine, int64(len(b))); err != nil {
+			return err
+		}
+		defer room.done(int64(len(b)))
+	}
+	switch {
+	case c.mechanism == None:
+		return populate(b, pages)
+	case c.mechanism == FirstTouch:
+		return c.touch(b, pages)
+	case len(c.nodes) > 1 && pages == mmap.Base:
+		return c.interleaveFinely(b)
+	}
+	settled := c.policy.kind == on
+	err := c.stripes(b, pages.Size(), func(part []byte, node int) error { return c.placeNear(part, pages, node) })
+	if err != nil || !settled {
+		err = cmp.Or(err, c.rest(b))
+	}
+	return err
+}
+
+func populate(b []byte, pages mmap.Pages) error {
+	if err := sys.Populate(b, explicit(pages)); err != nil {
+		return fmt.Errorf("%w: %v pages: %w", ErrNoMemory, pages, err)
+	}
+	return nil
+}
+
+// stripes calls f with each part of b and the node that is due to get it. The
+// turn follows the address, so that it carries on from piece to piece.
+func (t target) stripes(b []byte, size int, f func(part []byte, node int) error) error {
+	if len(t.nodes) == 1 {
+		return f(b, t.nodes[0])
+	}
+	for len(b) > 0 {
+		addr := int(sys.Addr(b))
+		n := min(size-addr%size, len(b))
+		if err := f(b[:n], t.nodes[addr/size%len(t.nodes)]); err != nil {
+			return err
+		}
+		b = b[n:]
+	}
+	return nil
+}
+
+// rest gives b a policy under which a stray fault cannot kill: unlike a
+// binding, it lets the kernel go elsewhere. It moves nothing.
+func (t target) rest(b []byte) error {
+	if len(t.nodes) > 1 {
+		return sys.Bind(b, sys.ModeInterleave, 0, t.nodes...)
+	}
+	return sys.Bind(b, sys.ModePreferred, 0, t.nodes[0])
+}
+
+// placeNear puts b on node or, unless the policy is strict, on the nearest node with room.
+func (c *commit) placeNear(b []byte, pages mmap.Pages, node int) error {
+	err := c.placeUnlessFull(b, pages, node)
+	// Smaller pages on the right node are better than huge ones elsewhere.
+	if !errors.Is(err, ErrNoMemory) || c.policy.kind == on || explicit(pages) {
+		return err
+	}
+	for _, other := range spillOrder(c.machine, node) {
+		if err := c.placeUnlessFull(b, pages, other); !errors.Is(err, ErrNoMemory) {
+			c.spilled.Add(int64(len(b)))
+			return err
+		}
+	}
+	return fmt.Errorf("%w: node %d is full, and so is every other node with CPUs", ErrNoMemory, node)
+}
+
+// spillOrder returns the other nodes that serve some CPU, nearest first.
+func spillOrder(m *topology.Machine, from int) []int {
+	nodes := slices.Collect(m.LocalNodes(m.CPUs).Minus(topology.SetOf(from)).All())
+	slices.SortStableFunc(nodes, func(a, b int) int { return m.Distance(from, a) - m.Distance(from, b) })
+	return nodes
+}
+
+func (c *commit) placeUnlessFull(b []byte, pages mmap.Pages, node int) error {
+	c.state.Lock()
+	full := c.full[node]
+	c.state.Unlock()
+	if !full {
+		if err := place(b, pages, node); !errors.Is(err, sys.ErrMisplaced) {
+			return err
+		}
+		if err := sys.Discard(b); err != nil {
+			return err
+		}
+		c.state.Lock()
+		if c.full == nil {
+			c.full = map[int]bool{}
+		}
+		c.full[node] = true
+		c.state.Unlock()
+	}
+	return c.fullError(node)
+}
+
+func (r *Region) fullError(node int) error {
+	n, _ := r.machine.Node(node)
+	return fmt.Errorf("%w: node %d (%s) is full; free some of it, or use numa.Prefer to spill", ErrNoMemory, node, units.Bytes(n.Memory))
+}
+
+// place commits b, which holds nothing, on node and leaves it bound there. It
+// fails with sys.ErrMisplaced if the node is full.
+//
+// Faulting under a binding would be simpler, but on a full node it calls the
+// out-of-memory killer. Faulting under a preference never does, and goes
+// elsewhere rather than evict page cache. Migration evicts, and only ever fails.
+func place(b []byte, pages mmap.Pages, node int) error {
+	if explicit(pages) { // A short pool is an error under any policy.
+		if err := sys.Bind(b, sys.ModeBind, 0, node); err != nil {
+			return err
+		}
+		if err := populate(b, pages); err != nil {
+			return fmt.Errorf("node %d: %w", node, err)
+		}
+		return nil
+	}
+	if err := populateNear(b, node); !errors.Is(err, sys.ErrMisplaced) {
+		return err
+	}
+	// A huge page that must be split to move loses the base pages that hold
+	// only zeros, and would then seem to fit where it does not.
+	mark(b, 1)
+	if err := sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node); err != nil {
+		return err
+	}
+	mark(b, 0)
+	return nil
+}
+
+// populateNear makes b resident, and binds it to node if all of it is there.
+func populateNear(b []byte, node int) error {
+	if err := sys.Bind(b, sys.ModePreferred, 0, node); err != nil {
+		return fmt.Errorf("node %d: %w (has the cpuset changed since the probe?)", node, err)
+	}
+	if err := populate(b, mmap.Transparent); err != nil {
+		return err
+	}
+	return sys.Bind(b, sys.ModeBind, sys.Strict, node)
+}
+
+func mark(b []byte, v byte) {
+	for i, page := 0, sys.PageSize(); i < len(b); i += page {
+		b[i] = v
+	}
+}
+
+// interleaveFinely leaves base pages to the kernel's own interleaving, since a
+// binding for each would exhaust the process's mappings, and counts the result.
+func (c *commit) interleaveFinely(b []byte) error {
+	if err := populate(b, mmap.Base); err != nil {
+		return err
+	}
+	at, err := Where(b)
+	if err != nil {
+		return err
+	}
+	share := int64(units.RoundDown(len(b)/len(c.nodes), sys.PageSize()))
+	for _, node := range c.nodes {
+		c.spilled.Add(max(share-at.Nodes[node]-at.Unknown, 0))
+	}
+	return nil
+}

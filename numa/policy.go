@@ -1,0 +1,123 @@
+// Package numa puts memory on chosen nodes and asks the kernel where it is.
+//
+//	Policy --> Reserve --> Region.Commit --> Where
+//	           (checks     (places, checks   (the kernel's
+//	            the nodes)  and counts)       word)
+//
+// A commit never ends in the kernel's out-of-memory killer as far as looking
+// first can tell, and never reports a placement that it did not verify. Unknown
+// nodes, ranges outside a region and calls after Close are always caught.
+package numa
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/nearmem/nearmem/internal/errs"
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// Errors to test for with [errors.Is]. Packages that export an error of the
+// same name export the same error.
+var (
+	ErrNoMemory = errs.NoMemory // the node, the machine or the cgroup is full
+	ErrInvalid  = errs.Invalid  // a size or range makes no sense, or a node cannot be used
+	ErrClosed   = errs.Closed
+)
+
+// A Policy says where memory should lie. Policies are comparable. The zero
+// Policy is local: it prefers the caller's nearest usable node with memory.
+type Policy struct {
+	kind  kind
+	node  int
+	nodes topology.Set
+}
+
+type kind uint8
+
+const (
+	local kind = iota
+	on
+	prefer
+	interleave
+)
+
+// On is strict: memory is verified to be on the node when it is committed, or
+// the commit fails.
+func On(node int) Policy { return Policy{kind: on, node: node} }
+
+// Prefer reclaims page cache on the node, then spills to the nearest other node
+// and counts what it spilled. Nodes without CPUs are used only by name.
+func Prefer(node int) Policy { return Policy{kind: prefer, node: node} }
+
+// Interleave deals pages to the nodes in turn, and spills like [Prefer].
+func Interleave(nodes topology.Set) Policy { return Policy{kind: interleave, nodes: nodes} }
+
+// String returns "local", "on 1", "prefer 1" or "interleave 0-3".
+func (p Policy) String() string {
+	switch p.kind {
+	case on:
+		return "on " + strconv.Itoa(p.node)
+	case prefer:
+		return "prefer " + strconv.Itoa(p.node)
+	case interleave:
+		return "interleave " + p.nodes.String()
+	}
+	return "local"
+}
+
+// MarshalText encodes p as [Policy.String] does.
+func (p Policy) MarshalText() ([]byte, error) { return []byte(p.String()), nil }
+
+// resolve returns the nodes that p names on m, after checking each, because the
+// kernel drops an unusable node from a mask without a word.
+func (p Policy) resolve(m *topology.Machine) ([]int, error) {
+	nodes := []int{p.node}
+	switch p.kind {
+	case local:
+		cpus := m.AllowedCPUs
+		if n, ok := m.Node(sys.CurrentNode()); ok && m.Live() && !n.CPUs.Empty() {
+			cpus = n.CPUs
+		}
+		nodes[0] = m.LocalNode(cpus.First())
+	case interleave:
+		if nodes = slices.Collect(p.nodes.All()); nodes == nil {
+			return nil, fmt.Errorf("%w: no nodes to interleave over", ErrInvalid)
+		}
+	}
+	for _, id := range nodes {
+		problem := ""
+		switch n, ok := m.Node(id); {
+		case !ok:
+			problem = "does not exist"
+		case n.Memory == 0:
+			problem = "has no memory"
+		case !m.AllowedNodes.Has(id):
+			problem = "is outside this process's cpuset or memory policy"
+		default:
+			continue
+		}
+		return nil, fmt.Errorf("%w: node %d %s (the usable nodes are %v)", ErrInvalid, id, problem, m.MemoryNodes())
+	}
+	return nodes, nil
+}
+
+// A Mechanism is how memory gets to its node.
+type Mechanism string
+
+// The mechanisms, strongest first.
+const (
+	// Mbind means that the kernel holds the policy.
+	Mbind Mechanism = "mbind"
+
+	// FirstTouch means that mbind is denied, so pages are faulted in by threads
+	// pinned to the node. Page cache is not reclaimed for them, and automatic
+	// NUMA balancing may move them later.
+	FirstTouch Mechanism = "first-touch"
+
+	// None means that nothing is done: there is one usable node, binding is
+	// off, or the machine is not live.
+	None Mechanism = "none"
+)

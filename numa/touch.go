@@ -1,0 +1,101 @@
+package numa
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// touchAndVerify commits by first touch, and checks the outcome by what the
+// whole region gained on each node, which is all that numa_maps can tell.
+func (c *commit) touchAndVerify(off, n int) error {
+	c.asked = map[int]int64{}
+	before, err := c.census()
+	if err != nil {
+		return err
+	}
+	if err := c.mem.CommitFunc(off, n, c.piece); err != nil {
+		return err
+	}
+	after, err := c.census()
+	var missing int64
+	for node, asked := range c.asked {
+		missing += max(asked-(after.Nodes[node]-before.Nodes[node]), 0)
+	}
+	// Pages that were committed earlier may have moved meanwhile, but a new page
+	// cannot be astray unless some other node gained one.
+	if err == nil && len(c.nodes) == 1 {
+		node := c.nodes[0]
+		missing = min(missing, max(after.known()-after.Nodes[node]-before.known()+before.Nodes[node], 0))
+	}
+	if err == nil && missing > 0 && c.policy.kind == on {
+		err = fmt.Errorf("commit %s: %w: first touch left %s off node %d, which is full, perhaps of page cache, or has no usable CPU; "+
+			"allow mbind (CAP_SYS_NICE under Docker), or use numa.Prefer to spill", units.Bytes(n), ErrNoMemory, units.Bytes(missing), c.nodes[0])
+	}
+	if err != nil {
+		base := sys.Addr(c.Bytes())
+		for _, b := range c.fresh {
+			lo := int(sys.Addr(b) - base)
+			err = errors.Join(err, c.mem.Release(lo, min(len(b), len(c.Bytes())-lo)))
+		}
+		return err
+	}
+	c.spilled.Store(missing)
+	return nil
+}
+
+// census counts the region's resident bytes on each node.
+func (c *commit) census() (Location, error) {
+	at, err := censusOf(c.pages(0, len(c.Bytes())))
+	if err != nil && c.policy.kind == on {
+		return at, fmt.Errorf("placement cannot be verified: %w", err)
+	}
+	return at, nil // Unverified bytes count as spilled.
+}
+
+// touch faults in b from threads pinned to the nodes that are due to get it.
+func (c *commit) touch(b []byte, pages mmap.Pages) error {
+	asked := map[int]int64{}
+	for _, node := range c.nodes {
+		var err error
+		fault := func() {
+			err = c.stripes(b, pages.Size(), func(part []byte, due int) error {
+				if due != node {
+					return nil
+				}
+				asked[node] += int64(len(part))
+				return populate(part, pages)
+			})
+		}
+		if RunOn(cpusNear(c.machine, node), fault) != nil {
+			fault() // Without pinning too; the census tells what came of it.
+		}
+		if err != nil {
+			return err
+		}
+	}
+	c.state.Lock()
+	defer c.state.Unlock()
+	c.fresh = append(c.fresh, b)
+	for node, n := range asked {
+		c.asked[node] += n
+	}
+	return nil
+}
+
+// cpusNear returns the allowed CPUs of the node nearest to the given one.
+func cpusNear(m *topology.Machine, node int) topology.Set {
+	var best topology.Set
+	distance := 0
+	for _, n := range m.Nodes {
+		cpus := n.CPUs.Intersect(m.AllowedCPUs)
+		if d := m.Distance(n.ID, node); !cpus.Empty() && (best.Empty() || d < distance || n.ID == node) {
+			best, distance = cpus, d
+		}
+	}
+	return best
+}
