@@ -1,0 +1,167 @@
+package alloc
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/internal/units"
+)
+
+// In the checked mode a heap's pool gives each block a chunk of its own, which
+// the checker cuts from an ordinary pool:
+//
+//	| canary | block | canary | guard page |
+//
+// The block ends as near to the guard as its alignment allows. A freed block
+// waits in quarantine, inaccessible, or poisoned if it has no guard.
+const (
+	fresh  = 0xab // fills a new block
+	canary = 0xcb
+	poison = 0xdb
+
+	quarantineBlocks = 1024
+	quarantineBytes  = 64 * units.MiB
+
+	// Each guard costs two of the process's 65,530 mappings, and the Go runtime
+	// dies without any. Blocks beyond this many have canaries only.
+	maxGuards = 8192
+)
+
+var guards atomic.Int32
+
+type checker struct {
+	backing *pool.Pool[*chunk]
+
+	mu         sync.Mutex
+	closed     bool
+	live       map[*chunk]struct{}
+	quarantine []*checked // oldest first
+	waiting    int        // bytes in quarantine
+}
+
+// checked is the memory around one block.
+type checked struct {
+	loan        pool.Slice[*chunk]
+	all         []byte // up to the guard
+	guard       []byte // or nil
+	start, size int    // of the block in all
+	name        string
+	sealed      bool // all is inaccessible
+}
+
+func newChecker(s pool.Storage[*chunk], o pool.Options) (*checker, error) {
+	backing, err := pool.New(s, o)
+	return &checker{backing: backing, live: map[*chunk]struct{}{}}, err
+}
+
+func (k *checker) storage() pool.Storage[*chunk] {
+	return pool.Storage[*chunk]{Alloc: k.alloc, Free: k.free, Zero: zero}
+}
+
+func (k *checker) alloc(r pool.Request) (*chunk, error) {
+	page, size := sys.PageSize(), int(r.Size)
+	guarded := guards.Add(1) <= maxGuards
+	inner := pool.Request{Size: units.RoundUp(r.Size+1, r.Align) + r.Align, Align: r.Align, Dedicated: r.Dedicated}
+	if guarded {
+		inner.Size, inner.Align = pageBytes(units.RoundUp(max(r.Size, 1), r.Align))+int64(page), max(r.Align, int64(page))
+	}
+	loan, err := k.backing.AllocWith(inner)
+	if err != nil {
+		guards.Add(-1)
+		return nil, err
+	}
+	from, _, _ := loan.Range()
+	b := &checked{loan: loan, all: bytesOf(loan.Range()), size: size, name: r.Name}
+	if end := len(b.all) - page; guarded && sys.Protect(b.all[end:], true) == nil {
+		b.all, b.guard = b.all[:end], b.all[end:]
+		b.start = units.RoundDown(end-max(size, 1), int(r.Align))
+	} else {
+		guards.Add(-1)
+		b.start = units.RoundDown(len(b.all)-size-1, int(r.Align))
+	}
+	if r.Dedicated {
+		b.start = 0 // Move counts pages from here.
+	}
+	fill(b.all, canary)
+	c := &chunk{mem: b.all[b.start : b.start+size], region: from.region, dedicated: r.Dedicated, check: b}
+	fill(c.mem, fresh)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.live[c] = struct{}{}
+	return c, nil
+}
+
+func (k *checker) free(c *chunk) error {
+	b := c.check
+	err := errors.Join(b.expect(0, b.start, canary, "before its start"), b.expect(b.start+b.size, len(b.all), canary, "past its end"))
+	if b.sealed = b.guard != nil && sys.Protect(b.all, true) == nil; !b.sealed {
+		fill(b.all, poison)
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	delete(k.live, c)
+	k.quarantine, k.waiting = append(k.quarantine, b), k.waiting+len(b.all)
+	return errors.Join(err, k.evict(k.closed))
+}
+
+// evict ends the quarantine of the oldest blocks, or of all. It needs the lock.
+func (k *checker) evict(all bool) (err error) {
+	for n := len(k.quarantine); n > 0 && (all || n > quarantineBlocks || n > 1 && k.waiting > quarantineBytes); n-- {
+		b := k.quarantine[0]
+		k.quarantine, k.waiting = k.quarantine[1:], k.waiting-len(b.all)
+		if !b.sealed {
+			err = errors.Join(err, b.expect(0, len(b.all), poison, "after it was freed"))
+		}
+		if b.guard != nil {
+			guards.Add(-1)
+			if failure := sys.Protect(b.all[:len(b.all)+len(b.guard)], false); failure != nil {
+				err = errors.Join(err, failure)
+				continue // Memory that faults must not be handed out again.
+			}
+		}
+		err = errors.Join(err, b.loan.Free())
+	}
+	return err
+}
+
+func (k *checker) trim() (int64, error) {
+	before := k.backing.Stats().Total.Committed
+	k.mu.Lock()
+	err := k.evict(true)
+	k.mu.Unlock()
+	_, failure := k.backing.Trim()
+	return max(before-k.backing.Stats().Total.Committed, 0), errors.Join(err, failure)
+}
+
+func (k *checker) close() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.closed = true
+	err := k.evict(true)
+	if failure := k.backing.Close(); !errors.Is(failure, ErrLeaked) { // The heap's own pool lists the leaks.
+		err = errors.Join(err, failure)
+	}
+	return err
+}
+
+// expect fails unless all[lo:hi] still holds the value that it was filled with.
+func (b *checked) expect(lo, hi int, value byte, when string) error {
+	rest := b.all[lo:hi]
+	for len(rest) > 0 && rest[0] == value {
+		rest = rest[1:]
+	}
+	if len(rest) == 0 {
+		return nil
+	}
+	return fmt.Errorf("alloc: %w: the %d-byte block %q was written at offset %d, %s", ErrCorrupt, b.size, b.name, hi-len(rest)-b.start, when)
+}
+
+func fill(b []byte, value byte) {
+	for i := range b {
+		b[i] = value
+	}
+}

@@ -1,0 +1,128 @@
+package alloc
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/numa"
+)
+
+// A Growable is memory that grows and shrinks at one address, such as a KV
+// cache. It takes address space once, and memory a huge page at a time. It is
+// safe for concurrent use.
+type Growable struct {
+	heap   *Heap
+	region *numa.Region
+	limit  int
+	size   atomic.Int64 // -1 once closed
+
+	mu        sync.Mutex
+	committed int
+}
+
+// NewGrowable returns an empty region that can grow to limit bytes under the
+// heap's policy and limits.
+func (h *Heap) NewGrowable(limit int) (*Growable, error) {
+	if limit < 0 {
+		return nil, fmt.Errorf("alloc: growable: %w: the limit %d is negative", ErrInvalid, limit)
+	}
+	region, err := h.reserve(limit, 0)
+	if err != nil {
+		return nil, err
+	}
+	g := &Growable{heap: h, region: region, limit: limit}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed {
+		return nil, errors.Join(fmt.Errorf("alloc: growable: %w", ErrClosed), region.Close())
+	}
+	h.growables[g] = struct{}{}
+	return g, nil
+}
+
+// Bytes returns the region at its present size, or nil after Close.
+func (g *Growable) Bytes() []byte {
+	n := g.size.Load()
+	if n < 0 {
+		return nil
+	}
+	return g.region.Bytes()[:n:n]
+}
+
+// Resize makes the region n bytes long. The bytes that it keeps stay as they
+// are, and those that it gains are zero. After an error nothing has changed.
+func (g *Growable) Resize(n int) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if err := g.resize(n); err != nil {
+		return fmt.Errorf("alloc: resize to %d bytes: %w", n, err)
+	}
+	g.size.Store(int64(n))
+	return nil
+}
+
+func (g *Growable) resize(n int) error {
+	h, size := g.heap, int(g.size.Load())
+	switch {
+	case size < 0:
+		return ErrClosed
+	case n < 0 || n > g.limit:
+		return fmt.Errorf("%w: the region was reserved for up to %d bytes", ErrInvalid, g.limit)
+	}
+	want := min(units.RoundUp(n, h.unit), g.limit)
+	change := pageBytes(int64(want)) - pageBytes(int64(g.committed))
+	switch {
+	case n > g.committed:
+		grow := func() error {
+			return h.charge(change, func() error { return g.region.Commit(g.committed, want-g.committed) })
+		}
+		h.mu.Lock()
+		closed := h.closed
+		h.mu.Unlock()
+		if closed {
+			return ErrClosed
+		}
+		err := grow()
+		if errors.Is(err, ErrNoMemory) && h.a.reclaim() {
+			err = grow()
+		}
+		if err != nil {
+			return err
+		}
+		g.committed = want
+	case n < size:
+		if want < g.committed {
+			if err := g.region.Release(want, g.committed-want); err != nil {
+				return err
+			}
+			h.refund(-change)
+			g.committed = want
+		}
+		wipe(g.region.Bytes()[n:min(size, g.committed)])
+	}
+	return nil
+}
+
+// Usage asks the system how much of the region is resident, and how much of that
+// is in huge pages. Only Linux answers.
+func (g *Growable) Usage() (mmap.Usage, error) { return g.region.Usage() }
+
+// Close unmaps the region.
+func (g *Growable) Close() error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.size.Swap(-1) < 0 {
+		return fmt.Errorf("alloc: close growable: %w", ErrClosed)
+	}
+	h := g.heap
+	defer h.refund(pageBytes(int64(g.committed)))
+	h.mu.Lock()
+	delete(h.growables, g)
+	h.spilled += g.region.Placement().Spilled
+	h.mu.Unlock()
+	return g.region.Close()
+}

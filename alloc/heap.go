@@ -1,0 +1,207 @@
+package alloc
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/numa"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// HeapOptions configure a heap. The zero value is like the caller's default heap.
+type HeapOptions struct {
+	Policy numa.Policy
+
+	// Pages is the page size to try first. With RequirePages there is no falling
+	// back to a smaller one. Lock keeps the heap from being swapped out.
+	Pages        mmap.Pages
+	RequirePages bool
+	Lock         bool
+
+	// Limit caps the heap's committed bytes. Zero is no cap.
+	Limit int64
+
+	// MaxIdle is how many committed bytes may stay unused before Free gives
+	// memory back at once. Zero is no cap, and a negative value allows none.
+	MaxIdle int64
+}
+
+// A Heap is a pool of memory under one policy. It is safe for concurrent use.
+type Heap struct {
+	pool    *pool.Pool[*chunk]
+	checker *checker // nil outside the checked mode
+
+	a         *Allocator
+	opt       HeapOptions
+	shared    bool           // the allocator hands it to all who ask
+	placement numa.Placement // but for Spilled
+	unit      int            // of commit and release
+	budget    budget
+
+	mu        sync.Mutex
+	closed    bool
+	chunks    map[*chunk]struct{}
+	growables map[*Growable]struct{}
+	spilled   int64 // by regions that are gone
+}
+
+// addHeap needs the allocator's lock.
+func (a *Allocator) addHeap(o HeapOptions, goMemory bool) (*Heap, error) {
+	if o.Limit < 0 {
+		return nil, fmt.Errorf("alloc: heap %v: %w: the limit %d is negative", o.Policy, ErrInvalid, o.Limit)
+	}
+	// A heap commits whole pages, so it should not start from a size that is nowhere to be had.
+	if o.Pages == mmap.Huge1G && !o.RequirePages && !hasFreePages(a.opt.Machine, units.GiB) {
+		o.Pages = mmap.Huge2M
+	}
+	h := &Heap{a: a, opt: o, chunks: map[*chunk]struct{}{}, growables: map[*Growable]struct{}{}}
+	h.budget.limit, h.budget.owner = o.Limit, "heap"
+
+	// A trial reservation checks the policy and finds out what the system allows.
+	trial, err := h.reserve(units.GiB, 0)
+	if errors.Is(err, ErrNoMemory) {
+		trial, err = h.reserve(1, 0)
+	}
+	if err != nil {
+		return nil, err
+	}
+	h.placement = trial.Placement()
+	if err := trial.Close(); err != nil {
+		return nil, err
+	}
+	h.unit = max(h.placement.Pages.Size(), mmap.Transparent.Size())
+
+	storage := h.mappedStorage()
+	options := pool.Options{Step: int64(a.info.Step), Quantum: int64(a.Quantum()), MaxIdle: o.MaxIdle, IdleTime: a.opt.IdleTime}
+	switch {
+	case goMemory:
+		storage, options.ChunkSize = h.goStorage(), 32*units.MiB
+		h.placement = numa.Placement{Policy: o.Policy, Mechanism: numa.None, Pages: mmap.Base}
+	case a.opt.Checked:
+		if h.checker, err = newChecker(storage, options); err != nil {
+			return nil, err
+		}
+		storage, options.Debug = h.checker.storage(), true
+	}
+	storage.Reclaim = a.reclaim
+	if h.pool, err = pool.New(storage, options); err != nil {
+		return nil, err
+	}
+	a.heaps = append(a.heaps, h)
+	return h, nil
+}
+
+func hasFreePages(m *topology.Machine, size int64) bool {
+	// The probe may be older than the pool, so only a kernel without the size,
+	// or with none of it anywhere, counts as a no.
+	if fresh, err := topology.Probe(); err == nil && m.Live() {
+		m = fresh
+	}
+	return slices.ContainsFunc(m.Nodes, func(n topology.Node) bool {
+		return slices.ContainsFunc(n.HugePages, func(p topology.HugePool) bool { return p.PageSize == size && p.Free > 0 })
+	})
+}
+
+// Alloc returns a block of n bytes. Its contents are unspecified.
+func (h *Heap) Alloc(n int) (Block, error) {
+	s, err := h.pool.Alloc(int64(n))
+	return Block{s}, err
+}
+
+// AllocWith returns a block as r describes.
+func (h *Heap) AllocWith(r Request) (Block, error) {
+	s, err := h.pool.AllocWith(r.forPool())
+	return Block{s}, err
+}
+
+// Grow commits n bytes ahead of their use. They count as idle until then.
+func (h *Heap) Grow(n int) error {
+	if h.checker != nil {
+		return h.checker.backing.Grow(int64(n))
+	}
+	return h.pool.Grow(int64(n))
+}
+
+// Trim gives the heap's idle memory back to the system, and returns how much that was.
+func (h *Heap) Trim() (int64, error) {
+	if h.checker != nil {
+		return h.checker.trim()
+	}
+	return h.pool.Trim()
+}
+
+// Placement reports how the heap places memory.
+func (h *Heap) Placement() numa.Placement {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	p := h.placement
+	p.Spilled = h.spilled
+	for _, r := range h.regions() {
+		p.Spilled += r.Placement().Spilled
+	}
+	return p
+}
+
+// Usage asks the system how much of the heap is resident, and how much of that
+// is in huge pages. Only Linux answers, by walking the process's page tables.
+func (h *Heap) Usage() (mmap.Usage, error) {
+	h.mu.Lock()
+	regions := h.regions()
+	h.mu.Unlock()
+	var total mmap.Usage
+	for _, r := range regions {
+		u, err := r.Usage()
+		if err != nil && !errors.Is(err, ErrClosed) {
+			return mmap.Usage{}, err
+		}
+		total.Resident += u.Resident
+		total.Huge += u.Huge
+	}
+	return total, nil
+}
+
+// regions needs the heap's lock.
+func (h *Heap) regions() []*numa.Region {
+	var regions []*numa.Region
+	for c := range h.chunks {
+		if c.region != nil {
+			regions = append(regions, c.region)
+		}
+	}
+	for g := range h.growables {
+		regions = append(regions, g.region)
+	}
+	return regions
+}
+
+// Close ends a heap from [Allocator.NewHeap], as [Allocator.Close] would.
+func (h *Heap) Close() error {
+	if h.shared {
+		return fmt.Errorf("alloc: close heap %v: %w: it is shared, and ends with its allocator", h.opt.Policy, ErrInvalid)
+	}
+	h.a.mu.Lock()
+	h.a.heaps = slices.DeleteFunc(h.a.heaps, func(other *Heap) bool { return other == h })
+	h.a.mu.Unlock()
+	return h.close()
+}
+
+func (h *Heap) close() error {
+	err := h.pool.Close()
+	if h.checker != nil && !errors.Is(err, ErrClosed) {
+		err = errors.Join(err, h.checker.close())
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed = true; len(h.growables) > 0 {
+		err = errors.Join(err, fmt.Errorf("%w: %d growable regions", ErrLeaked, len(h.growables)))
+	}
+	if err != nil {
+		return fmt.Errorf("alloc: close heap %v: %w", h.opt.Policy, err)
+	}
+	return nil
+}

@@ -1,0 +1,79 @@
+package alloc
+
+import (
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/internal/percpu"
+	"github.com/nearmem/nearmem/internal/race"
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/numa"
+)
+
+// locals finds the default heap of the node that the caller is running on.
+type locals struct {
+	heaps []*Heap    // by the id of a CPU's own node
+	node  func() int // nil if that takes a system call
+
+	// Without node, each P remembers the answer until any heap next commits memory.
+	epoch atomic.Uint32
+	hints [256]atomic.Uint64 // epoch<<32 | node
+}
+
+// refreshAbove is the size from which a block is worth a system call to place rightly.
+const refreshAbove = units.MiB
+
+func (a *Allocator) makeDefaultHeaps() error {
+	m := a.opt.Machine
+	goMemory := race.Enabled && !a.opt.Mapped && !a.opt.Checked
+	made := map[int]*Heap{}
+	heapOn := func(node int) (h *Heap, err error) {
+		if h = made[node]; h == nil {
+			p := numa.Prefer(node)
+			if h, err = a.addHeap(HeapOptions{Policy: p}, goMemory); err != nil {
+				return nil, err
+			}
+			if h.shared, made[node] = true, h; !goMemory {
+				a.byPolicy[p] = h
+			}
+		}
+		return h, nil
+	}
+	first, err := heapOn(m.LocalNode(m.AllowedCPUs.First()))
+	if err != nil || !a.binding || m.MemoryNodes().Len() == 1 {
+		a.only = first
+		return err
+	}
+	l := &locals{heaps: make([]*Heap, m.Nodes[len(m.Nodes)-1].ID+1), node: sys.FastNode()}
+	l.epoch.Store(1)
+	for id := range l.heaps {
+		l.heaps[id] = first
+		if n, ok := m.Node(id); ok && !n.CPUs.Empty() {
+			if l.heaps[id], err = heapOn(m.LocalNode(n.CPUs.First())); err != nil {
+				return err
+			}
+		}
+	}
+	a.locals = l
+	return nil
+}
+
+// heap returns the heap for an allocation of n bytes.
+func (l *locals) heap(n int) *Heap {
+	var node int
+	if l.node != nil {
+		node = l.node()
+	} else {
+		hint := &l.hints[percpu.Pin()%len(l.hints)]
+		percpu.Unpin()
+		epoch, h := l.epoch.Load(), hint.Load()
+		if node = int(uint32(h)); uint32(h>>32) != epoch || n >= refreshAbove {
+			node = sys.CurrentNode()
+			hint.Store(uint64(epoch)<<32 | uint64(node))
+		}
+	}
+	if node >= len(l.heaps) { // It came online after the probe.
+		node = 0
+	}
+	return l.heaps[node]
+}

@@ -1,0 +1,167 @@
+package pool
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/nearmem/nearmem/internal/units"
+)
+
+// AllocWith returns a slice as r describes. A name, a tag or an alignment above
+// the step takes the pool's lock, which [Pool.Alloc] mostly does not.
+func (p *Pool[C]) AllocWith(r Request) (Slice[C], error) {
+	// Small slices are quicker to clear than to ask the slow path about.
+	if r == (Request{Size: r.Size}) || r == (Request{Size: r.Size, Zero: true}) && uint64(r.Size) < p.classLimit && p.storage.Zero != nil {
+		s, err := p.Alloc(r.Size)
+		if err != nil || !r.Zero {
+			return s, err
+		}
+		return p.zero(s, interval{})
+	}
+	return p.allocSlow(nil, &r)
+}
+
+func (p *Pool[C]) allocSlow(c *Cache[C], r *Request) (Slice[C], error) {
+	var err error
+	switch {
+	case r.Size < 0:
+		err = fmt.Errorf("%w: the size is negative", ErrInvalid)
+	case r.Size > p.storage.MaxChunk:
+		err = fmt.Errorf("%w: the largest possible allocation is %s", ErrNoMemory, units.Bytes(p.storage.MaxChunk))
+	case r.Align != 0 && (!units.PowerOfTwo(r.Align) || r.Align > maxSize):
+		err = fmt.Errorf("%w: alignment %d is not a power of two within the address space", ErrInvalid, r.Align)
+	case r.Zero && p.storage.Zero == nil:
+		err = fmt.Errorf("zeroing: %w by this storage", errors.ErrUnsupported)
+	default:
+		var s Slice[C]
+		var fresh interval
+		if s, fresh, err = p.allocLocked(c, r); err == nil {
+			if r.Zero {
+				return p.zero(s, fresh)
+			}
+			return s, nil
+		}
+	}
+	if r.Name != "" {
+		return Slice[C]{}, fmt.Errorf("allocate %d bytes for %q: %w", r.Size, r.Name, err)
+	}
+	return Slice[C]{}, fmt.Errorf("allocate %d bytes: %w", r.Size, err)
+}
+
+// allocLocked also returns a part of the slice that is known to be zero.
+func (p *Pool[C]) allocLocked(c *Cache[C], r *Request) (s Slice[C], fresh interval, err error) {
+	n := note{name: r.Name, tag: r.Tag}
+	if p.opt.Debug {
+		n.stack = make([]uintptr, 24)
+		n.stack = n.stack[:runtime.Callers(3, n.stack)]
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return s, fresh, ErrClosed
+	}
+
+	size := p.round(r.Size)
+	small := uint64(r.Size) < p.classLimit
+	direct := r.Dedicated || p.opt.Debug || size > p.storage.MaxChunk || p.storage.Align > 0 && r.Align > p.storage.Align ||
+		!small && p.opt.MaxIdle != 0 && size > p.opt.MaxIdle && p.storage.Commit == nil
+	var e extent[C]
+	if !direct && small && r.Align <= p.opt.Step {
+		s.ref, e.missed, err = p.allocSmall(c, p.classFor(r.Size))
+	}
+	// With no room for a whole span there may still be room for one slice.
+	if s.slot == nil && (err == nil || errors.Is(err, ErrNoMemory)) {
+		if direct {
+			e, err = p.carveDedicated(*r)
+		} else {
+			e, err = p.carve(c, size, r.Align)
+		}
+		if err == nil {
+			s.span = p.newSpan(single, e)
+			s.slot, fresh = &s.span.one[0], e.fresh
+			p.usage(s.span.chunk).Slices++
+			p.usage(s.span.chunk).InUse += e.size
+		}
+	}
+	if err != nil {
+		return s, fresh, err
+	}
+
+	s.slot.size, s.gen = r.Size, s.slot.state.Load()
+	p.usage(s.span.chunk).Requested += r.Size
+	bucket := sizeBucket(s.span.size)
+	p.allocs[bucket]++
+	if e.missed {
+		p.misses[bucket]++
+	}
+	// A cache takes any single slot that has no note for a reusable large one.
+	uncached := s.span.class == single && (direct || small || p.opt.MaxIdle != 0)
+	if uncached || n.name != "" || n.tag != 0 {
+		p.notes[s.slot] = n
+		s.slot.state.Store(s.gen | noted)
+	}
+	return s, fresh, nil
+}
+
+func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err error) {
+	from := &p.classes[class]
+	for {
+		own := p.enter(c)
+		b := own.bin(class)
+		if b.n == 0 {
+			for ; b.n < (len(b.refs)+1)/2 && len(from.partial) > 0; b.n++ {
+				b.refs[b.n] = p.takeSlot(from)
+			}
+		}
+		if b.n > 0 {
+			b.n--
+			r = b.refs[b.n]
+		}
+		own.leave()
+		if r.slot != nil {
+			return r, missed, nil
+		}
+		e, err := p.carve(c, p.round(from.size*int64(from.slots)), 0)
+		if err != nil {
+			return r, false, err
+		}
+		p.newSpan(class, e)
+		missed = e.missed
+	}
+}
+
+// zero clears s, but for the part that is known to be zero.
+func (p *Pool[C]) zero(s Slice[C], fresh interval) (Slice[C], error) {
+	lo, hi := s.slot.off, s.slot.off+s.slot.size
+	for _, dirty := range [...]interval{{lo, min(hi, fresh.lo)}, {max(lo, fresh.hi), hi}} {
+		if dirty.lo < dirty.hi {
+			if err := p.storage.Zero(s.span.handle, dirty.lo, dirty.hi-dirty.lo); err != nil {
+				return Slice[C]{}, errors.Join(fmt.Errorf("zero %d bytes: %w", hi-lo, err), s.Free())
+			}
+		}
+	}
+	return s, nil
+}
+
+// Grow makes sure that n bytes can be had in one piece without asking storage.
+// They count as idle, so trimming gives them back.
+func (p *Pool[C]) Grow(n int64) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var e extent[C]
+	var err error
+	switch {
+	case p.closed:
+		err = ErrClosed
+	case n < 0 || n > p.storage.MaxChunk || p.round(n) > p.storage.MaxChunk:
+		err = fmt.Errorf("%w: a chunk holds from 0 to %d bytes", ErrInvalid, p.storage.MaxChunk)
+	default:
+		e, err = p.carve(nil, p.round(n), 0)
+	}
+	if err != nil {
+		return fmt.Errorf("pool: grow by %d bytes: %w", n, err)
+	}
+	p.freeBlock(e.block)
+	return nil
+}

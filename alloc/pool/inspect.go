@@ -1,0 +1,111 @@
+package pool
+
+import (
+	"fmt"
+	"iter"
+	"runtime"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/units"
+)
+
+// Info describes a live slice.
+type Info[C comparable] struct {
+	Slice Slice[C]
+	Name  string
+	Tag   uint64
+}
+
+// Find returns the live slice that holds all n bytes from off in a chunk. It
+// pauses the caches and walks the chunk, so it is not for a hot loop.
+func (p *Pool[C]) Find(chunk C, off, n int64) (Info[C], bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stopCaches()
+	for _, c := range p.chunks {
+		if c == nil || c.handle != chunk || off < c.off || off >= c.off+c.size || n < 0 {
+			continue
+		}
+		for s := range p.spans(c) {
+			if i := (off - s.slots[0].off) / s.size; off >= s.slots[0].off && i < int64(len(s.slots)) {
+				slot := &s.slots[i]
+				if note := p.notes[slot]; !note.freed && off < slot.off+slot.size && n <= slot.off+slot.size-off {
+					return Info[C]{Slice[C]{ref[C]{s, slot}, slot.state.Load() &^ noted}, note.name, note.tag}, true
+				}
+			}
+		}
+	}
+	return Info[C]{}, false
+}
+
+func (p *Pool[C]) spans(c *chunk[C]) iter.Seq[*span[C]] {
+	return func(yield func(*span[C]) bool) {
+		if c.sole != nil {
+			yield(c.sole)
+		}
+		for b := range p.blocks.Blocks(c.first) {
+			if int(b) < len(p.owners) && p.owners[b] != nil && !yield(p.owners[b]) {
+				return
+			}
+		}
+	}
+}
+
+// inUse yields the slots that are live or held. It needs the lock throughout.
+func (p *Pool[C]) inUse() iter.Seq[ref[C]] {
+	return func(yield func(ref[C]) bool) {
+		p.stopCaches()
+		for _, c := range p.chunks {
+			if c == nil {
+				continue
+			}
+			for s := range p.spans(c) {
+				for i := range s.slots {
+					if s.slots[i].size != unused && !yield(ref[C]{s, &s.slots[i]}) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+// leaks describes what is still in use, or returns nil.
+func (p *Pool[C]) leaks() error {
+	const listed = 20
+	var list strings.Builder
+	var count, bytes int64
+	for r := range p.inUse() {
+		count++
+		bytes += r.slot.size
+		if count <= listed {
+			p.notes[r.slot].describe(&list, r.slot.size)
+		}
+	}
+	if count == 0 {
+		return nil
+	}
+	if count > listed {
+		fmt.Fprintf(&list, "\n  and %d more", count-listed)
+	}
+	return fmt.Errorf("%w: %s in %d allocations:%s", ErrLeaked, units.Bytes(bytes), count, list.String())
+}
+
+func (n note) describe(w *strings.Builder, size int64) {
+	fmt.Fprintf(w, "\n  %d bytes", size)
+	if n.name != "" {
+		fmt.Fprintf(w, " %q", n.name)
+	}
+	if n.tag != 0 {
+		fmt.Fprintf(w, ", tag %d", n.tag)
+	}
+	if n.holds > 0 {
+		fmt.Fprintf(w, ", holds: %d", n.holds)
+	}
+	frames := runtime.CallersFrames(n.stack)
+	for more := len(n.stack) > 0; more; {
+		var f runtime.Frame
+		f, more = frames.Next()
+		fmt.Fprintf(w, "\n      %s\n          %s:%d", f.Function, f.File, f.Line)
+	}
+}

@@ -1,0 +1,76 @@
+package alloc
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/numa"
+)
+
+// Stats is an allocator's state, as plain data that encodes to JSON.
+type Stats struct {
+	Committed int64 // bytes in all heaps
+	Peak      int64 // the most ever committed
+	Limit     int64 // or 0
+	Heaps     []HeapStats
+}
+
+// HeapStats is one heap's state.
+type HeapStats struct {
+	Placement numa.Placement
+	Committed int64 // bytes, with growable regions and the checked mode's overhead
+	Blocks    pool.Stats
+}
+
+// Stats returns exact counts for each heap. It pauses their caches for some
+// microseconds, so it belongs in a metrics scrape and not in a loop.
+func (a *Allocator) Stats() Stats {
+	s := Stats{Committed: a.budget.used.Load(), Peak: a.budget.peak.Load(), Limit: a.opt.Limit}
+	for _, h := range a.allHeaps() {
+		s.Heaps = append(s.Heaps, h.Stats())
+	}
+	return s
+}
+
+// Stats returns exact counts.
+func (h *Heap) Stats() HeapStats {
+	s := HeapStats{h.Placement(), h.budget.used.Load(), h.pool.Stats()}
+	s.Blocks.Limit = h.opt.Limit
+	return s
+}
+
+// String returns a report for people.
+func (s Stats) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "%s committed, %s at the peak\n", units.Bytes(s.Committed), units.Bytes(s.Peak))
+	for _, h := range s.Heaps {
+		p := h.Placement
+		fmt.Fprintf(&b, "\nheap %v: %s committed, %s spilled, mechanism %s, %v pages\n%v",
+			p.Policy, units.Bytes(h.Committed), units.Bytes(p.Spilled), p.Mechanism, p.Pages, h.Blocks)
+	}
+	return b.String()
+}
+
+// Pressure returns the share of [Options.Limit] that would be committed with n
+// more bytes: above 1 they would not fit without a trim. With no limit it is 0.
+func (a *Allocator) Pressure(n int64) float64 {
+	if a.opt.Limit == 0 {
+		return 0
+	}
+	return (float64(a.budget.used.Load()) + float64(n)) / float64(a.opt.Limit)
+}
+
+// GoMemoryLimit returns a value for [runtime/debug.SetMemoryLimit], which does
+// not count mapped memory: 90% of what the machine or the cgroup has left beside
+// this allocator's, and at least 16 MiB. Call it again after loading a model.
+// If the total is unknown the result is [math.MaxInt64], which sets no limit.
+func (a *Allocator) GoMemoryLimit() int64 {
+	total := a.opt.Machine.Memory().Total
+	if total < 0 {
+		return math.MaxInt64
+	}
+	return max((total-a.budget.used.Load())/10*9, 16*units.MiB)
+}

@@ -1,0 +1,170 @@
+package alloc
+
+import (
+	"fmt"
+	"math"
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/numa"
+)
+
+// A chunk is what a heap's pool cuts up.
+type chunk struct {
+	mem       []byte
+	region    *numa.Region // nil for Go memory
+	dedicated bool
+	charged   int64    // against the budgets
+	check     *checked // in the checked mode
+}
+
+// A budget counts committed bytes against a limit.
+type budget struct {
+	owner      string
+	limit      int64 // or 0
+	used, peak atomic.Int64
+}
+
+func (b *budget) take(n int64) error {
+	for {
+		used := b.used.Load()
+		if b.limit > 0 && n > b.limit-used {
+			return fmt.Errorf("%w: %s more would pass the %s's limit of %s, of which %s is taken; free some or raise the limit",
+				ErrNoMemory, units.Bytes(n), b.owner, units.Bytes(b.limit), units.Bytes(used))
+		}
+		if b.used.CompareAndSwap(used, used+n) {
+			return nil
+		}
+	}
+}
+
+func (b *budget) notePeak() {
+	for used, peak := b.used.Load(), b.peak.Load(); used > peak && !b.peak.CompareAndSwap(peak, used); {
+		peak = b.peak.Load()
+	}
+}
+
+// charge counts n bytes against the heap's and the allocator's limits, provided
+// that get succeeds in committing them.
+func (h *Heap) charge(n int64, get func() error) error {
+	if err := h.budget.take(n); err != nil {
+		return err
+	}
+	if err := h.a.budget.take(n); err != nil {
+		h.budget.used.Add(-n)
+		return err
+	}
+	if err := get(); err != nil {
+		h.refund(n)
+		return err
+	}
+	h.a.budget.notePeak()
+	if l := h.a.locals; l != nil {
+		l.epoch.Add(1)
+	}
+	return nil
+}
+
+func (h *Heap) refund(n int64) {
+	h.budget.used.Add(-n)
+	h.a.budget.used.Add(-n)
+}
+
+func (h *Heap) reserve(size, align int) (*numa.Region, error) {
+	return numa.Reserve(h.a.opt.Machine, h.opt.Policy, max(size, 1), numa.Options{
+		Options: mmap.Options{Align: align, Pages: h.opt.Pages, RequirePages: h.opt.RequirePages, Lock: h.opt.Lock},
+		NoBind:  h.a.opt.NoBind,
+	})
+}
+
+// pageBytes is what committing n bytes from the start of a page really takes.
+func pageBytes(n int64) int64 { return units.RoundUp(n, int64(sys.PageSize())) }
+
+func (h *Heap) mappedStorage() pool.Storage[*chunk] {
+	return pool.Storage[*chunk]{
+		Alloc: func(r pool.Request) (*chunk, error) {
+			region, err := h.reserve(int(r.Size), int(r.Align))
+			if err != nil {
+				return nil, err
+			}
+			return h.adopt(&chunk{mem: region.Bytes(), region: region, dedicated: r.Dedicated}), nil
+		},
+		Commit: func(c *chunk, off, n int64) error {
+			err := h.charge(pageBytes(n), func() error { return c.region.Commit(int(off), int(n)) })
+			if err == nil {
+				c.charged += pageBytes(n)
+			}
+			return err
+		},
+		Release: func(c *chunk, off, n int64) error {
+			err := c.region.Release(int(off), int(n))
+			if err == nil {
+				c.charged -= pageBytes(n)
+				h.refund(pageBytes(n))
+			}
+			return err
+		},
+		Free: h.disown, Zero: zero, Unit: int64(h.unit), Align: int64(mmap.Transparent.Size()),
+	}
+}
+
+// goStorage gives memory that the race detector can see.
+func (h *Heap) goStorage() pool.Storage[*chunk] {
+	return pool.Storage[*chunk]{
+		Alloc: func(r pool.Request) (*chunk, error) {
+			c := &chunk{charged: r.Size, dedicated: r.Dedicated}
+			err := h.charge(r.Size, func() error {
+				// A make that fails ends the process.
+				if room := h.a.opt.Machine.Memory().Available; r.Size+r.Align > int64(min(uint64(room), math.MaxInt32<<5)) {
+					return fmt.Errorf("%w: too large for Go memory under the race detector; set Options.Mapped", ErrNoMemory)
+				}
+				mem := make([]byte, r.Size+r.Align)
+				c.mem = mem[-int64(sys.Addr(mem))&(r.Align-1):][:r.Size]
+				return nil
+			})
+			if err != nil {
+				return nil, err
+			}
+			return h.adopt(c), nil
+		},
+		Free: h.disown, Zero: zero, Align: int64(max(sys.PageSize(), h.a.Quantum())),
+	}
+}
+
+func (h *Heap) adopt(c *chunk) *chunk {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.chunks[c] = struct{}{}
+	return c
+}
+
+func (h *Heap) disown(c *chunk) error {
+	defer h.refund(c.charged)
+	h.mu.Lock()
+	delete(h.chunks, c)
+	if c.region == nil {
+		h.mu.Unlock()
+		return nil
+	}
+	h.spilled += c.region.Placement().Spilled
+	h.mu.Unlock()
+	return c.region.Close()
+}
+
+func zero(c *chunk, off, n int64) error {
+	wipe(c.mem[off : off+n])
+	return nil
+}
+
+// wipe clears b in pieces, because clear cannot be preempted and would hold up
+// the garbage collector.
+func wipe(b []byte) {
+	for len(b) > 0 {
+		n := min(len(b), 256*units.KiB)
+		clear(b[:n])
+		b = b[n:]
+	}
+}
