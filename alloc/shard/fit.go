@@ -1,0 +1,74 @@
+package shard
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/units"
+)
+
+// NodeFit compares what a plan wants on a node with what the node has now.
+type NodeFit struct {
+	Node      int
+	Need      int64
+	Available int64 // counting reclaimable page cache, or -1 if unknown
+}
+
+// Fit reports, without touching a page, what the plan needs on each node. The
+// error matches [ErrNoMemory] if Commit would refuse: a node is short and the
+// plan is strict, or the rest has nowhere to spill. Mapped tensors need nothing.
+func (p *Plan) Fit() ([]NodeFit, error) {
+	if p.err != nil {
+		return nil, p.err
+	}
+	m, mem := p.a.Machine(), p.a.Memory()
+	need := map[int]int64{}
+	var total int64
+	for _, a := range p.areas {
+		if unusable := a.nodes.Minus(m.MemoryNodes()); !unusable.Empty() {
+			return nil, fmt.Errorf("shard: %w: a domain has nodes %v, and the allocator's usable nodes are %v", ErrInvalid, unusable, m.MemoryNodes())
+		}
+		n, size := int64(a.nodes.Len()), int64(a.size)+a.room
+		for node := range a.nodes.All() {
+			need[node] += (size + n - 1) / n
+		}
+		total += size
+	}
+	var fits []NodeFit
+	var shortages []string
+	var spill int64 // what the short nodes lack, less what the others have to spare
+	takers := m.LocalNodes(m.CPUs)
+	for _, node := range slices.Sorted(maps.Keys(mem.Nodes)) {
+		f := NodeFit{node, need[node], mem.Nodes[node]}
+		if f.Need > 0 {
+			fits = append(fits, f)
+		}
+		// Without binding, a live kernel takes memory from wherever there is some.
+		if f.Available < 0 || m.Live() && m.NUMA() && !p.a.Binding() {
+			continue
+		}
+		if short := f.Need - f.Available; short > 0 {
+			spill += short
+			shortages = append(shortages, fmt.Sprintf("node %d is short by %s", node, units.Bytes(short)))
+		} else if takers.Has(node) {
+			spill += short
+		}
+	}
+	// Explicit huge pages are not part of available memory; the commit finds out about those.
+	if p.explicitPages() {
+		return fits, nil
+	}
+	switch {
+	case shortages != nil && (p.opt.Strict || spill > 0):
+	case mem.Available >= 0 && total > mem.Available && mem.Available == mem.Cgroup:
+		shortages = []string{"the cgroup's memory limit is short by " + units.Bytes(total-mem.Available)}
+	case mem.Available >= 0 && total > mem.Available:
+		shortages = []string{"available memory is short by " + units.Bytes(total-mem.Available)}
+	default:
+		return fits, nil
+	}
+	return fits, fmt.Errorf("shard: %w: the plan needs %s, and %s; free some memory, or plan less or fewer copies",
+		ErrNoMemory, units.Bytes(total), strings.Join(shortages, ", "))
+}

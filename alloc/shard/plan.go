@@ -1,0 +1,229 @@
+// Package shard lays tensors over the domains of a machine.
+//
+//	Add ... Add --> Fit ------> Commit -------> Parts, Row --> Close
+//	(offsets)       (touches    (a mapping for  (on workers)
+//	                 nothing)    each node;
+//	                             parallel reads)
+//
+// Rows are opaque bytes: parsing a model's format is the caller's job. All the
+// tensors on a node share one mapping, so small ones share huge pages, and the
+// number of mappings does not grow with the model.
+//
+// A tensor that makes no sense, a model that does not fit and a source that is
+// too short are caught before a page is touched. Using a tensor's bytes after
+// Close is a memory fault, which a team's workers turn into an error.
+package shard
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/cacheinfo"
+	"github.com/nearmem/nearmem/internal/errs"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/numa"
+	"github.com/nearmem/nearmem/numa/team"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// Errors to test for with [errors.Is]. Packages that export an error of the
+// same name export the same error.
+var (
+	ErrNoMemory = errs.NoMemory // the plan does not fit
+	ErrInvalid  = errs.Invalid
+	ErrClosed   = errs.Closed
+)
+
+// maxSize bounds one tensor and one node's total, far above any memory.
+const maxSize = 1 << 52
+
+// Options configure a plan. The zero value works on every machine.
+type Options struct {
+	// Strict makes a full node an error instead of a spill to the nearest other.
+	Strict bool
+
+	// Pages, RequirePages and Lock are as in [alloc.HeapOptions].
+	Pages        mmap.Pages
+	RequirePages bool
+	Lock         bool
+
+	// Scratch is the size of each worker's arena; see [Plan.Arena].
+	Scratch int
+
+	// DropCache keeps files from leaving a second copy in the page cache.
+	DropCache bool
+
+	// Progress is told how many of the sources' bytes have been loaded. Calls
+	// come from several goroutines, one at a time.
+	Progress func(done, total int64)
+}
+
+type state int
+
+const (
+	planning state = iota
+	committed
+	closed
+)
+
+// A Plan is a set of tensors that are placed, loaded and freed together. Fit,
+// Verify, Heap and Arena only read it; its other methods need exclusive use.
+type Plan struct {
+	a       *alloc.Allocator
+	info    cacheinfo.Info
+	domains []topology.Domain
+	before  []int // workers in earlier domains, and at the end all
+	opt     Options
+	state   state
+	err     error // the first mistake in what was asked
+
+	tensors []*Placed
+	areas   []*area
+	files   []*file
+	arenas  []*alloc.Arena // by worker
+}
+
+// An area is everything that a plan puts on one set of nodes.
+type area struct {
+	nodes topology.Set
+	size  int   // of its tensors
+	room  int64 // for scratch, and for the caller's own allocations
+	heap  *alloc.Heap
+	mem   *alloc.Growable
+}
+
+// A file is the range of a source file that tensors use.
+type file struct {
+	*os.File
+	mapped  bool // these tensors are mapped, not copied
+	lo, hi  int64
+	mapping *mmap.File
+}
+
+// NewPlan returns an empty plan over the domains of a team or of a machine.
+func NewPlan(a *alloc.Allocator, domains []topology.Domain) *Plan {
+	return NewPlanWith(a, domains, Options{})
+}
+
+// NewPlanWith is [NewPlan] with options.
+func NewPlanWith(a *alloc.Allocator, domains []topology.Domain, o Options) *Plan {
+	p := &Plan{a: a, domains: slices.Clone(domains), before: []int{0}, opt: o}
+	unusable := func(d topology.Domain) bool { return d.Workers < 1 || d.Workers > 1<<16 || d.Nodes.Empty() }
+	switch {
+	case a == nil:
+		p.err = fmt.Errorf("shard: %w: no allocator", ErrInvalid)
+	case len(domains) == 0 || slices.ContainsFunc(domains, unusable):
+		p.err = fmt.Errorf("shard: %w: a plan needs domains, each with workers and nodes", ErrInvalid)
+	case o.Scratch < 0 || o.Scratch > maxSize>>16:
+		p.err = fmt.Errorf("shard: %w: %d bytes of scratch", ErrInvalid, o.Scratch)
+	default:
+		p.info = cacheinfo.Of(a.Machine())
+		for i, d := range domains {
+			p.before = append(p.before, p.before[i]+d.Workers)
+			p.areaOn(d.Nodes).room += int64(o.Scratch) * int64(d.Workers)
+		}
+	}
+	return p
+}
+
+func (p *Plan) areaOn(nodes topology.Set) *area {
+	for _, a := range p.areas {
+		if a.nodes == nodes {
+			return a
+		}
+	}
+	p.areas = append(p.areas, &area{nodes: nodes})
+	return p.areas[len(p.areas)-1]
+}
+
+func (p *Plan) policy(a *area) numa.Policy {
+	switch {
+	case a.nodes.Len() > 1:
+		return numa.Interleave(a.nodes)
+	case p.opt.Strict:
+		return numa.On(a.nodes.First())
+	}
+	return numa.Prefer(a.nodes.First())
+}
+
+// Add plans a tensor. A mistake in it is reported by [Plan.Fit] and [Plan.Commit].
+// Adding to a plan that is committed or closed is a mistake that they report too.
+func (p *Plan) Add(t Tensor) *Placed {
+	placed := &Placed{spec: t, plan: p}
+	if p.err != nil {
+		return placed
+	}
+	if err := p.lay(placed); err != nil {
+		p.err, placed.shares = fmt.Errorf("shard: tensor %q: %w: %w", t.Name, ErrInvalid, err), nil
+		return placed
+	}
+	p.tensors = append(p.tensors, placed)
+	return placed
+}
+
+// Reserve counts n more bytes against a domain's nodes when checking the fit,
+// for what the caller will allocate from [Plan.Heap], such as a KV cache.
+func (p *Plan) Reserve(domain int, n int64) {
+	switch {
+	case p.err != nil:
+	case domain < 0 || domain >= len(p.domains) || n < 0 || n > maxSize:
+		p.err = fmt.Errorf("shard: %w: reserve %d bytes in domain %d of %d", ErrInvalid, n, domain, len(p.domains))
+	default:
+		a := p.areaOn(p.domains[domain].Nodes)
+		a.room = min(a.room+n, maxSize)
+	}
+}
+
+// Heap returns a heap on a domain's nodes with the plan's options, or nil if the
+// plan is not committed or has no such domain. Free what comes from it before Close.
+func (p *Plan) Heap(domain int) *alloc.Heap {
+	if p.state != committed || domain < 0 || domain >= len(p.domains) {
+		return nil
+	}
+	return p.areaOn(p.domains[domain].Nodes).heap
+}
+
+// Arena returns a worker's scratch arena, which lies on its domain's nodes. It is
+// nil if the plan is not committed or has no [Options.Scratch].
+func (p *Plan) Arena(w *team.Worker) *alloc.Arena {
+	if w.ID() >= len(p.arenas) {
+		return nil
+	}
+	return p.arenas[w.ID()]
+}
+
+// Close gives back all of the plan's memory.
+func (p *Plan) Close() error {
+	if p.state == closed {
+		return fmt.Errorf("shard: close: %w", ErrClosed)
+	}
+	p.state = closed
+	return p.release()
+}
+
+func (p *Plan) release() (err error) {
+	for _, arena := range p.arenas {
+		err = errors.Join(err, arena.Close())
+	}
+	p.arenas = nil
+	for _, a := range p.areas {
+		if a.mem != nil {
+			err = errors.Join(err, a.mem.Close())
+		}
+		if a.heap != nil {
+			if failure := a.heap.Close(); !errors.Is(failure, ErrClosed) { // The allocator may have gone first.
+				err = errors.Join(err, failure)
+			}
+		}
+		a.mem, a.heap = nil, nil
+	}
+	for _, f := range p.files {
+		if f.mapping != nil {
+			err, f.mapping = errors.Join(err, f.mapping.Close()), nil
+		}
+	}
+	return err
+}

@@ -1,0 +1,173 @@
+package shard
+
+import (
+	"fmt"
+	"io"
+	"iter"
+	"sort"
+
+	"github.com/nearmem/nearmem/numa/team"
+)
+
+// A Layout is how a tensor lies over the domains. Except under SplitColumns,
+// each domain works on a range of rows in proportion to its workers.
+type Layout int
+
+// The layouts.
+const (
+	Split            Layout = iota // each domain holds the rows that it works on
+	SplitColumns                   // each domain holds, and works on, some columns of every row
+	Replicate                      // a whole copy on each node
+	ReplicatePackage               // a whole copy in each package
+	Interleave                     // one copy, its pages dealt to all the domains' nodes
+	Single                         // one copy, on [Tensor.Node]
+	Mapped                         // the file's own page cache: no copy, and placed only as far as it was not cached
+)
+
+var layoutNames = [...]string{"split", "columns", "replicate", "replicate-package", "interleave", "single", "mapped"}
+
+// String returns the name that [Layout.UnmarshalText] reads.
+func (l Layout) String() string {
+	if l < 0 || int(l) >= len(layoutNames) {
+		return fmt.Sprintf("Layout(%d)", int(l))
+	}
+	return layoutNames[l]
+}
+
+// MarshalText encodes l as [Layout.String] does.
+func (l Layout) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
+
+// UnmarshalText reads split, columns, replicate, replicate-package, interleave,
+// single or mapped.
+func (l *Layout) UnmarshalText(text []byte) error {
+	for i, name := range layoutNames {
+		if name == string(text) {
+			*l = Layout(i)
+			return nil
+		}
+	}
+	return fmt.Errorf("shard: %w: layout %.30q is none of %v", ErrInvalid, text, layoutNames)
+}
+
+// A Tensor describes rows of opaque bytes, and where they come from: From, Fill,
+// or neither for zeros.
+type Tensor struct {
+	Name string
+
+	// From holds the rows back to back at Offset, and is read concurrently.
+	// Mapped needs an *os.File.
+	From   io.ReaderAt
+	Offset int64
+
+	// Fill writes one whole row. It is called once for each, concurrently.
+	Fill func(row int, dst []byte) error
+
+	Rows, RowBytes int
+	Layout         Layout
+
+	// RowMultiple makes every part but the last a multiple of this many rows.
+	RowMultiple int
+
+	// BlockBytes is the unit that SplitColumns keeps whole: an element, or a
+	// quantisation block. That layout requires it.
+	BlockBytes int
+
+	// Pad starts each row on a cache line, and keeps the stride off the powers of
+	// two at which rows evict each other. Mapped cannot pad.
+	Pad bool
+
+	// Node is where Single puts the tensor.
+	Node int
+}
+
+// A Part is a rectangle of a tensor. Row Lo+i starts at Bytes[i*Stride].
+type Part struct {
+	Lo, Hi       int // rows
+	ColLo, ColHi int // bytes of each row; all of them except under SplitColumns
+	Stride       int
+	Bytes        []byte
+}
+
+// rows returns rows lo to hi of p.
+func (p Part) rows(lo, hi int) Part {
+	end := (hi - p.Lo) * p.Stride
+	p.Lo, p.Hi, p.Bytes = lo, hi, p.Bytes[(lo-p.Lo)*p.Stride:end:end]
+	return p
+}
+
+// A store is one stored piece or copy of a tensor.
+type store struct {
+	Part
+	in  *area
+	off int // in the area
+}
+
+// A share is the rows that one domain works on, and the store that it reads.
+type share struct {
+	lo, hi int
+	store  int
+	grain  int // rows that a worker takes at a time
+}
+
+// Placed is a tensor of a plan. Its memory exists from the plan's Commit to its
+// Close, and its methods are then safe for concurrent use.
+type Placed struct {
+	spec   Tensor
+	plan   *Plan
+	stores []store
+	shares []share // by domain
+}
+
+// Parts yields what the worker gets of its domain's share, by the rules of
+// [team.Worker.Share]. The team must have the plan's domains.
+//
+// Under SplitColumns every domain goes through all the rows, so each needs an
+// output of its own, and the outputs are summed after a barrier.
+//
+// Parts panics if the plan is not committed, which a team turns into an error.
+func (t *Placed) Parts(w *team.Worker) iter.Seq[Part] {
+	return func(yield func(Part) bool) { t.parts(w, yield) }
+}
+
+func (t *Placed) parts(w *team.Worker, yield func(Part) bool) {
+	if t.plan.state != committed {
+		panic(fmt.Errorf("shard: tensor %q: %w: its plan is not committed, or is closed", t.spec.Name, ErrInvalid))
+	}
+	if n := w.Domains(); n != len(t.shares) {
+		panic(fmt.Errorf("shard: tensor %q: %w: the plan has %d domains and the team %d", t.spec.Name, ErrInvalid, len(t.shares), n))
+	}
+	all := t.Part(w.Domain())
+	for lo, hi := range w.Share(all.Hi-all.Lo, t.shares[w.Domain()].grain) {
+		if !yield(all.rows(all.Lo+lo, all.Lo+hi)) {
+			return
+		}
+	}
+}
+
+// Part returns all that a domain works on, for engines with their own threads.
+// It is the zero Part if the plan is not committed or has no such domain.
+func (t *Placed) Part(domain int) Part {
+	if t.plan.state != committed || uint(domain) >= uint(len(t.shares)) {
+		return Part{}
+	}
+	s := t.shares[domain]
+	if s.lo == s.hi {
+		return Part{Lo: s.lo, Hi: s.hi}
+	}
+	return t.stores[s.store].rows(s.lo, s.hi)
+}
+
+// Row returns any row as a domain sees it: from its own copy if there is one,
+// and only its own columns under SplitColumns. It is nil if the plan is not
+// committed, or has no such row or domain.
+func (t *Placed) Row(domain, row int) []byte {
+	if t.plan.state != committed || uint(domain) >= uint(len(t.shares)) || uint(row) >= uint(t.spec.Rows) {
+		return nil
+	}
+	s := &t.stores[t.shares[domain].store]
+	if row < s.Lo || row >= s.Hi {
+		s = &t.stores[sort.Search(len(t.stores), func(i int) bool { return t.stores[i].Hi > row })]
+	}
+	n := s.ColHi - s.ColLo
+	return s.Bytes[(row-s.Lo)*s.Stride:][:n:n]
+}

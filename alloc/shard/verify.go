@@ -1,0 +1,105 @@
+package shard
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/numa"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// A Report sets what a plan asked for beside what the kernel says.
+type Report struct {
+	Ranges    []Range
+	Misplaced int64 // bytes on a node that was not due to have them
+	Unknown   int64 // bytes that the kernel cannot place
+}
+
+// A Range is one of a plan's mappings.
+type Range struct {
+	File      string       // the name of a mapped file, which has no Nodes or Placement
+	Nodes     topology.Set // as asked
+	Placement numa.Placement
+	Size      int64
+	Huge      int64 // bytes of it in huge pages, or -1 if unknown
+	Where     numa.Location
+	Misplaced int64
+}
+
+// Verify asks the kernel where the committed plan's tensors are now.
+func (p *Plan) Verify() (Report, error) {
+	if p.state != committed {
+		return Report{}, fmt.Errorf("shard: verify: %w: the plan is not committed, or is closed", ErrInvalid)
+	}
+	var report Report
+	add := func(r Range, mem []byte) (err error) {
+		if r.Where, err = numa.Where(mem); err != nil || len(mem) == 0 {
+			return err
+		}
+		r.Size = int64(len(mem))
+		r.Misplaced = r.misplaced()
+		report.Ranges = append(report.Ranges, r)
+		report.Misplaced += r.Misplaced
+		report.Unknown += r.Where.Unknown
+		return nil
+	}
+	var err error
+	for _, a := range p.areas {
+		r := Range{Nodes: a.nodes, Placement: a.heap.Placement(), Huge: -1}
+		if u, err := a.mem.Usage(); err == nil {
+			r.Huge = min(u.Huge, int64(a.size))
+		}
+		err = errors.Join(err, add(r, a.mem.Bytes()))
+	}
+	for _, f := range p.files {
+		if f.mapping != nil {
+			err = errors.Join(err, add(Range{File: f.Name(), Huge: -1}, f.mapping.Bytes()))
+		}
+	}
+	return report, err
+}
+
+func (r Range) misplaced() (n int64) {
+	if r.Nodes.Empty() {
+		return 0
+	}
+	// Dealing out whole pages leaves a node up to one above the even share.
+	due := r.Size/int64(r.Nodes.Len()) + int64(r.Placement.Pages.Size())
+	for node, bytes := range r.Where.Nodes {
+		if r.Nodes.Has(node) {
+			bytes = max(bytes-due, 0)
+		}
+		n += bytes
+	}
+	return n
+}
+
+// String returns a line for each range.
+func (r Report) String() string {
+	var b strings.Builder
+	for _, at := range r.Ranges {
+		if at.File != "" {
+			fmt.Fprintf(&b, "mapped %q: %s", at.File, units.Bytes(at.Size))
+		} else {
+			fmt.Fprintf(&b, "%v (mechanism %s): %s", at.Placement.Policy, at.Placement.Mechanism, units.Bytes(at.Size))
+		}
+		if at.Huge >= 0 {
+			fmt.Fprintf(&b, ", %d%% in huge pages", 100*at.Huge/at.Size)
+		}
+		for _, node := range slices.Sorted(maps.Keys(at.Where.Nodes)) {
+			fmt.Fprintf(&b, ", %s on node %d", units.Bytes(at.Where.Nodes[node]), node)
+		}
+		if at.Where.Unknown > 0 {
+			fmt.Fprintf(&b, ", %s unknown", units.Bytes(at.Where.Unknown))
+		}
+		if at.Misplaced > 0 {
+			fmt.Fprintf(&b, ", %s misplaced", units.Bytes(at.Misplaced))
+		}
+		fmt.Fprintf(&b, " (source %s)\n", at.Where.Source)
+	}
+	return b.String()
+}

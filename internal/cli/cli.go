@@ -1,0 +1,106 @@
+// Package cli holds the conventions that the commands share.
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"golang.org/x/term"
+)
+
+// A UsageError is a mistake on the command line. It exits with status 2.
+type UsageError struct{ error }
+
+// Usagef returns a UsageError.
+func Usagef(format string, args ...any) error { return UsageError{fmt.Errorf(format, args...)} }
+
+// ErrDone means that a flag such as --help has done all that was asked.
+var ErrDone = errors.New("done")
+
+// Main runs a command and exits. An error is one line on standard error.
+func Main(name string, run func(args []string, stdout, stderr io.Writer) error) {
+	err := run(os.Args[1:], os.Stdout, os.Stderr)
+	if err == nil || errors.Is(err, ErrDone) {
+		return
+	}
+	message := Text(strings.ReplaceAll(err.Error(), "\n", "; "))
+	if errors.As(err, new(UsageError)) {
+		fmt.Fprintf(os.Stderr, "%s: %s (see %s --help)\n", name, message, name)
+		os.Exit(2)
+	}
+	fmt.Fprintf(os.Stderr, "%s: %s\n", name, message)
+	os.Exit(1)
+}
+
+// Flags returns an empty set of flags, listed in the order they are defined.
+func Flags(name string) *pflag.FlagSet {
+	f := pflag.NewFlagSet(name, pflag.ContinueOnError)
+	f.SortFlags = false
+	f.SetOutput(io.Discard)
+	return f
+}
+
+// Parse adds --help and --version and parses args. The flags are listed in
+// place of the word FLAGS in usage.
+func Parse(f *pflag.FlagSet, args []string, usage string, stdout io.Writer) error {
+	help := f.BoolP("help", "h", false, "print this help")
+	version := f.Bool("version", false, "print the version")
+	switch err := f.Parse(args); {
+	case err != nil:
+		return UsageError{err}
+	case *help:
+		fmt.Fprint(stdout, strings.Replace(usage, "FLAGS\n", f.FlagUsages(), 1))
+	case *version:
+		v := "(devel)"
+		if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+			v = info.Main.Version
+		}
+		fmt.Fprintln(stdout, f.Name(), v)
+	default:
+		return nil
+	}
+	return ErrDone
+}
+
+// JSON writes v indented.
+func JSON[T any](w io.Writer, v T) error {
+	e := json.NewEncoder(w)
+	e.SetIndent("", "  ")
+	return e.Encode(v)
+}
+
+// Terminal reports whether w is a terminal that understands escape sequences.
+func Terminal(w io.Writer) bool {
+	f, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb"
+}
+
+// Text makes a string from outside safe to print: whatever could drive a
+// terminal, or is not UTF-8, becomes a visible escape.
+func Text(s string) string {
+	var b strings.Builder
+	for _, r := range strings.ToValidUTF8(s, "?") {
+		if strconv.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}
+
+// Progress returns a function that keeps one status line on w, if that is a
+// terminal. An empty status clears the line.
+func Progress(w io.Writer) func(status string) {
+	if !Terminal(w) {
+		return func(string) {}
+	}
+	return func(status string) { fmt.Fprint(w, "\r\x1b[K", status) }
+}

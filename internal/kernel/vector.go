@@ -1,0 +1,50 @@
+//go:build amd64
+
+package kernel
+
+// slab is how much one call into assembly reads, since it cannot be preempted.
+const slab = 4 << 20
+
+// matVecVector does the leading columns of every row, and returns how many.
+func matVecVector(y []float32, w []byte, stride int, x []float32) int {
+	cols := len(x) &^ 15
+	if !vector || cols == 0 {
+		return 0
+	}
+	i := 0
+	for ; i+4 <= len(y); i += 4 {
+		dot4((*[4]float32)(y[i:]), &w[i*stride], stride, &x[0], cols)
+	}
+	for ; i < len(y); i++ {
+		var same [4]float32
+		dot4(&same, &w[i*stride], 0, &x[0], cols)
+		y[i] = same[0]
+	}
+	return cols
+}
+
+// readVector reads a prefix of b, and returns its length.
+func readVector(b []byte, streams int) (sum uint64, done int) {
+	for vector && len(b)-done >= 256 {
+		n := min(len(b)-done, slab) &^ 255
+		if streams == 4 {
+			sum ^= xor4(&b[done], n/4, 64, n/256)
+		} else {
+			sum ^= xor4(&b[done], 64, 256, n/256)
+		}
+		done += n
+	}
+	return sum, done
+}
+
+// dot4 multiplies four rows, stride bytes apart, by x. cols is a positive
+// multiple of 16.
+//
+//go:noescape
+func dot4(y *[4]float32, w *byte, stride int, x *float32, cols int)
+
+// xor4 reads 64 bytes from each of four places gap apart, moves on by step, and
+// does so n times, n being positive.
+//
+//go:noescape
+func xor4(b *byte, gap, step, n int) uint64

@@ -1,0 +1,87 @@
+package team
+
+import (
+	"runtime"
+	"slices"
+
+	"github.com/nearmem/nearmem/topology"
+)
+
+// arrange decides how many workers there are and where each runs.
+func (t *Team) arrange(m *topology.Machine, o Options) error {
+	if fast := fastCPUs(m); !o.AllCores && o.Workers <= len(m.CoresOf(fast)) {
+		var err error
+		if m, err = m.Restrict(fast, topology.Set{}); err != nil {
+			return err
+		}
+	}
+	n := o.Workers
+	if n == 0 {
+		if n = min(m.Workers(), maxWorkers); m.Live() {
+			n = min(n, runtime.GOMAXPROCS(0))
+		}
+	}
+	t.cores = m.AllowedCPUs.Len()
+	if m.CPUQuota > 0 {
+		t.cores = min(t.cores, int(m.CPUQuota))
+	}
+	if !m.Live() {
+		t.cores = min(t.cores, runtime.NumCPU())
+	}
+
+	switch t.pinning = o.Pinning; {
+	case t.pinning != PinAuto:
+	case !m.Live():
+		t.pinning = PinNone
+	case n == len(m.CoresOf(m.AllowedCPUs)) || n == m.AllowedCPUs.Len():
+		t.pinning = PinCore
+	default:
+		t.pinning = PinDomain
+	}
+
+	domains := m.Domains(o.Domains)
+	for i, count := range apportion(n, domains) {
+		if count == 0 {
+			continue
+		}
+		d, cores, shared := domains[i], m.CoresOf(domains[i].CPUs), new(tickets)
+		d.Workers = count
+		for rank := range count {
+			w := &Worker{team: t, id: len(t.workers), domain: len(t.domains), rank: rank, peers: count, tickets: shared, cpus: d.CPUs}
+			if t.pinning == PinCore {
+				w.cpus = cores[rank%len(cores)]
+			}
+			t.workers = append(t.workers, w)
+		}
+		t.domains = append(t.domains, d)
+	}
+	return nil
+}
+
+// fastCPUs returns the allowed CPUs of the fastest kinds of core, taking in
+// slower kinds until it has a quarter of the cores.
+func fastCPUs(m *topology.Machine) topology.Set {
+	var fast topology.Set
+	all := len(m.CoresOf(m.AllowedCPUs))
+	for _, kind := range slices.Backward(m.Kinds) {
+		if fast = fast.Union(kind.Intersect(m.AllowedCPUs)); 4*len(m.CoresOf(fast)) >= all {
+			return fast
+		}
+	}
+	return m.AllowedCPUs
+}
+
+// apportion deals n workers to the domains in proportion to their cores.
+func apportion(n int, domains []topology.Domain) []int {
+	counts := make([]int, len(domains))
+	for range n {
+		best := 0
+		for i, d := range domains {
+			if d.Workers*(2*counts[best]+1) > domains[best].Workers*(2*counts[i]+1) {
+				best = i
+			}
+		}
+		counts[best]++
+	}
+	return counts
+}

@@ -1,0 +1,206 @@
+// Package team runs one function on a pinned worker for each core, in lockstep.
+//
+//	Run --> worker 0 | operator | Barrier | operator | Barrier | ... |--> Run returns
+//	        worker 1 | operator |         | operator |         | ... |
+//
+// Waking the workers costs tens of microseconds and a barrier a fraction of one,
+// so dispatch once for a whole token and put barriers between its operators.
+// Workers are grouped in domains, and share work only within their own.
+//
+// A panic or a memory fault in a worker, and workers that disagree on the number
+// of barriers, are always caught and end the run with an error.
+package team
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/nearmem/nearmem/internal/errs"
+	"github.com/nearmem/nearmem/internal/sys"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// Errors to test for with [errors.Is]. Packages that export an error of the
+// same name export the same error.
+var (
+	ErrInvalid = errs.Invalid
+	ErrClosed  = errs.Closed
+)
+
+// Pinning is how tightly workers are tied to CPUs.
+type Pinning int
+
+// The choices of pinning.
+const (
+	// PinAuto is PinCore if the team has a worker for every core that it could
+	// use, and PinDomain otherwise, so that processes that share a host under CPU
+	// quotas do not all pick the same cores. Where threads cannot be pinned, or
+	// the machine is not live, it is PinNone.
+	PinAuto   Pinning = iota
+	PinCore           // each worker keeps to one core
+	PinDomain         // each worker floats among its domain's CPUs
+	PinNone           // workers are plain goroutines
+)
+
+// String returns "auto", "core", "domain" or "none".
+func (p Pinning) String() string {
+	if p < PinAuto || p > PinNone {
+		return fmt.Sprintf("Pinning(%d)", int(p))
+	}
+	return [...]string{"auto", "core", "domain", "none"}[p]
+}
+
+// Options shape a team. The zero value gives one worker for each usable core.
+type Options struct {
+	// Workers is the size of the team, up to 4,096. The default is
+	// [topology.Machine.Workers], counting only the cores that the team uses, and
+	// at most GOMAXPROCS on a live machine.
+	Workers int
+
+	// Domains is the boundary that work does not cross.
+	Domains topology.Level
+
+	Pinning Pinning
+
+	// AllCores also uses the slower cores of a hybrid processor, for which the
+	// others would wait at every barrier. Asking for more workers than there are
+	// fast cores does the same.
+	AllCores bool
+}
+
+const maxWorkers = 4096
+
+// A Team is a fixed set of workers. An idle team uses no CPU.
+type Team struct {
+	workers []*Worker
+	domains []topology.Domain
+	pinning Pinning
+	cores   int // that the workers can run on at once
+	stops   []func()
+
+	mu      sync.Mutex // held for a whole Run
+	closed  bool
+	job     func(*Worker)
+	done    chan struct{}
+	failure atomic.Pointer[error]
+	running atomic.Int32
+
+	barrier barrier
+}
+
+// New starts a team on m.
+func New(m *topology.Machine, o Options) (*Team, error) {
+	switch {
+	case m == nil || m.AllowedCPUs.Empty():
+		return nil, fmt.Errorf("team: %w: no machine (call topology.Probe)", ErrInvalid)
+	case o.Workers < 0 || o.Workers > maxWorkers:
+		return nil, fmt.Errorf("team: %w: %d workers; want up to %d", ErrInvalid, o.Workers, maxWorkers)
+	case o.Pinning < PinAuto || o.Pinning > PinNone || o.Domains < topology.ByNode || o.Domains > topology.ByL3:
+		return nil, fmt.Errorf("team: %w: unknown pinning or domain level", ErrInvalid)
+	case !m.Live() && o.Pinning != PinAuto && o.Pinning != PinNone:
+		return nil, fmt.Errorf("team: pinning: %w on a machine that is not live", errors.ErrUnsupported)
+	}
+	t := &Team{done: make(chan struct{}, 1)}
+	t.barrier.wake.L = &t.barrier.mu
+	if err := t.arrange(m, o); err != nil {
+		return nil, err
+	}
+	err := t.start()
+	if o.Pinning == PinAuto && errors.Is(err, errors.ErrUnsupported) {
+		t.pinning = PinNone
+		err = t.start()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("team: pin workers: %w", err)
+	}
+	return t, nil
+}
+
+func (t *Team) start() error {
+	for _, w := range t.workers {
+		wake := make(chan struct{}, 1)
+		w.wake = wake
+		var wait func()
+		if t.pinning == PinNone {
+			var wg sync.WaitGroup
+			wg.Go(func() { w.serve(wake) })
+			wait = wg.Wait
+		} else {
+			thread, err := sys.StartThread(slices.Collect(w.cpus.All()), func() { w.serve(wake) })
+			if err != nil {
+				t.stop()
+				return err
+			}
+			wait = thread.Wait
+		}
+		t.stops = append(t.stops, wait)
+	}
+	return nil
+}
+
+func (t *Team) stop() {
+	for _, w := range t.workers[:len(t.stops)] {
+		close(w.wake)
+	}
+	for _, wait := range t.stops {
+		wait()
+	}
+	t.stops = nil
+}
+
+// Size returns the number of workers.
+func (t *Team) Size() int { return len(t.workers) }
+
+// Domains returns the domains that have workers, each with its number of them.
+func (t *Team) Domains() []topology.Domain { return slices.Clone(t.domains) }
+
+// Pinning returns the pinning in effect, which is never PinAuto.
+func (t *Team) Pinning() Pinning { return t.pinning }
+
+// Run calls f on every worker and returns when all have returned. Calls of Run
+// take turns, so f must call neither Run nor Close.
+//
+// If a worker panics or faults, the others are unwound at their next barrier and
+// Run returns a [*PanicError]. The team can then be used again.
+func (t *Team) Run(f func(*Worker)) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed {
+		return fmt.Errorf("team: run: %w", ErrClosed)
+	}
+	n := len(t.workers)
+	t.job = f
+	t.failure.Store(nil)
+	t.running.Store(int32(n))
+	// Spinning while a worker waits for a P or a core only keeps it waiting.
+	t.barrier.reset(n, n <= min(t.cores, runtime.GOMAXPROCS(0)))
+	for _, w := range t.workers {
+		w.ticket = 0
+		w.tickets.next.Store(0)
+	}
+	for _, w := range t.workers {
+		w.wake <- struct{}{}
+	}
+	<-t.done
+	t.job = nil
+	if err := t.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Close waits for a run in progress and ends the workers and their threads.
+func (t *Team) Close() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed {
+		return fmt.Errorf("team: close: %w", ErrClosed)
+	}
+	t.closed = true
+	t.stop()
+	return nil
+}
