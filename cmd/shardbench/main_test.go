@@ -1,0 +1,68 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"math"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/nearmem/nearmem/internal/testenv"
+	"github.com/nearmem/nearmem/topology"
+)
+
+func TestRealEmbeddingTable(t *testing.T) {
+	model := testenv.Shared(t, "models/stories260K-f32.gguf")
+	var out bytes.Buffer
+	require.NoError(t, run([]string{"--file", model, "--offset", "14176", "--rows", "512", "--cols", "64", "--json"}, &out, io.Discard))
+	var r result
+	require.NoError(t, json.Unmarshal(out.Bytes(), &r))
+	assert.Positive(t, r.Read)
+	var names []string
+	for _, l := range r.Layouts {
+		names = append(names, l.Name)
+		assert.True(t, l.Correct)
+		assert.Positive(t, l.Speed)
+	}
+	assert.Equal(t, []string{"go-heap", "single", "interleave", "split", "replicate"}, names)
+}
+
+func TestBadArguments(t *testing.T) {
+	for args, reason := range map[string]string{
+		"--rows -1": "must be positive", "--cols 0": "must be positive", "--rows 9999999999 --cols 9999999999": "overflows",
+		"--offset 4": "needs --file", "--file main.go --rows 512": "too short", "--file .": "not a regular file",
+		"--file missing": "missing", "extra": "unexpected argument", "--bogus": "unknown flag",
+	} {
+		assert.ErrorContains(t, run(strings.Fields(args), io.Discard, io.Discard), reason, args)
+	}
+}
+
+func TestReferenceCatchesAWrongProduct(t *testing.T) {
+	m := matrix{rows: 3, cols: 4096}
+	m.generate(0)
+	ref, err := m.reference(randomVector(m.cols, 2))
+	require.NoError(t, err)
+	y := []float32{float32(ref.want[0]), float32(ref.want[1]), float32(ref.want[2])}
+	assert.True(t, ref.matches(y))
+	for _, wrong := range []float32{y[0], y[1] + 0.05, float32(math.NaN())} {
+		assert.False(t, ref.matches([]float32{y[0], wrong, y[2]}))
+	}
+}
+
+func TestAdviceNeedsAClearWin(t *testing.T) {
+	advise := func(split samples) string {
+		r := result{Nodes: topology.SetOf(0, 1), reads: [2]samples{{30}}, Layouts: []*layoutResult{
+			{Name: "single", Correct: true, speeds: samples{9, 10, 11}},
+			{Name: "split", Correct: true, speeds: split},
+			{Name: "replicate", Correct: true, speeds: split},
+		}}
+		r.conclude()
+		return r.Recommended
+	}
+	assert.Equal(t, "split", advise(samples{19, 20, 21}))
+	assert.Empty(t, advise(samples{8, 10.5, 12}))
+}
