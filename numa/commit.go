@@ -93,27 +93,35 @@ func (t target) stripes(b []byte, size int, f func(part []byte, node int) error)
 // rest gives b a policy under which a stray fault cannot kill: unlike a
 // binding, it lets the kernel go elsewhere. It moves nothing.
 func (t target) rest(b []byte) error {
+	mode := sys.ModePreferred
 	if len(t.nodes) > 1 {
-		return sys.Bind(b, sys.ModeInterleave, 0, t.nodes...)
+		mode = sys.ModeInterleave
 	}
-	return sys.Bind(b, sys.ModePreferred, 0, t.nodes[0])
+	err := sys.Bind(b, mode, 0, t.nodes...)
+	if errors.Is(err, sys.ErrNodeGone) && t.policy.kind != on {
+		return sys.Bind(b, sys.ModeDefault, 0)
+	}
+	return err
 }
 
 // placeNear puts b on node or, unless the policy is strict, on the nearest node with room.
 func (c *commit) placeNear(b []byte, pages mmap.Pages, node int) error {
 	err := c.placeUnlessFull(b, pages, node)
 	// Smaller pages on the right node are better than huge ones elsewhere.
-	if !errors.Is(err, ErrNoMemory) || c.policy.kind == on || explicit(pages) {
+	if !unavailable(err) || c.policy.kind == on || explicit(pages) {
 		return err
 	}
 	for _, other := range spillOrder(c.machine, node) {
-		if err := c.placeUnlessFull(b, pages, other); !errors.Is(err, ErrNoMemory) {
+		if err := c.placeUnlessFull(b, pages, other); !unavailable(err) {
 			c.spilled.Add(int64(len(b)))
 			return err
 		}
 	}
 	return fmt.Errorf("%w: node %d is full, and so is every other node with CPUs", ErrNoMemory, node)
 }
+
+// unavailable reports whether a node is full, or has left the cpuset.
+func unavailable(err error) bool { return errors.Is(err, ErrNoMemory) || errors.Is(err, sys.ErrNodeGone) }
 
 // spillOrder returns the other nodes that serve some CPU, nearest first.
 func spillOrder(m *topology.Machine, from int) []int {

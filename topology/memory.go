@@ -70,9 +70,13 @@ func (f files) readMemory(m *Machine, g cgroup) Memory {
 		mem.Available = freeAndCache(info)
 	}
 	if len(m.Nodes) > 1 {
+		// The kernel holds back some of what it calls free, in proportion to each
+		// node's size, and says so only for the whole machine.
+		heldBack := max(float64(freeAndCache(info)-mem.Available)/float64(max(mem.Total, 1)), 0)
 		for id := range m.MemoryNodes().All() {
-			if n := freeAndCache(f.text(nodeDir(id) + "/meminfo")); n >= 0 {
-				mem.Nodes[id] = n
+			text := f.text(nodeDir(id) + "/meminfo")
+			if n := freeAndCache(text); n >= 0 {
+				mem.Nodes[id] = max(n-int64(heldBack*float64(sizeField(text, "MemTotal"))), 0)
 			}
 		}
 	}

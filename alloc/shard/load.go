@@ -27,6 +27,7 @@ type job struct {
 
 type loader struct {
 	*Plan
+	*writers
 	buffers sync.Pool // of *[]byte, for rows that cannot be read in place
 
 	mu          sync.Mutex
@@ -37,7 +38,8 @@ func (p *Plan) load(ctx context.Context) error {
 	if err := p.attach(); err != nil {
 		return err
 	}
-	l := &loader{Plan: p}
+	l := &loader{Plan: p, writers: p.startWriters()}
+	defer l.stop()
 	var jobs []job
 	for _, t := range p.tensors {
 		size, step := t.spec.size(), jobBytes
@@ -126,10 +128,11 @@ func (l *loader) copy(j job) error {
 		}
 		dst := s.Bytes[lo-start : hi-start]
 		if first != nil && j.t.spec.Layout != Split {
-			copy(dst, first)
+			l.near(s.in, func() { copy(dst, first) })
 			continue
 		}
-		if err := l.read(j.t, dst, lo); err != nil {
+		var err error
+		if l.near(s.in, func() { err = l.read(j.t, dst, lo) }); err != nil {
 			return err
 		}
 		first = dst
@@ -159,9 +162,11 @@ func (l *loader) scatter(j job) error {
 		}
 	}
 	for _, s := range j.t.stores {
-		for i := max(lo, s.Lo); i < min(hi, s.Hi); i++ {
-			copy(s.Bytes[(i-s.Lo)*s.Stride:], row(i)[s.ColLo:s.ColHi])
-		}
+		l.near(s.in, func() {
+			for i := max(lo, s.Lo); i < min(hi, s.Hi); i++ {
+				copy(s.Bytes[(i-s.Lo)*s.Stride:], row(i)[s.ColLo:s.ColHi])
+			}
+		})
 	}
 	return nil
 }

@@ -12,6 +12,9 @@ import (
 // ErrMisplaced is Bind's answer when Strict finds a page on another node.
 var ErrMisplaced error = unix.EIO
 
+// ErrNodeGone is Bind's answer when the cpuset allows none of the nodes.
+var ErrNodeGone error = unix.EINVAL
+
 // policyError makes a call that a seccomp filter denies match
 // errors.ErrUnsupported, as ENOSYS already does.
 func policyError(call string, errno syscall.Errno) error {

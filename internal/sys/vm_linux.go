@@ -13,17 +13,17 @@ import (
 
 const anonymous = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
 
-// prepare faults one page of a new reservation, whose first page must go unused.
-// That gives the whole mapping one anon_vma, which the parts that mbind and
-// mprotect split off then inherit. Parts that each got their own on first touch
-// could never merge again, and would use up vm.max_map_count.
-func prepare(b []byte) {
-	page := b[:PageSize()]
-	if Open(page) == nil {
-		page[0] = 0
-		_ = Discard(page) // At worst one page stays resident or accessible.
-		_ = Protect(page, true)
+// prepare faults one page of a new reservation while it is still one mapping.
+// That gives it an anon_vma, which the parts that mbind and mprotect split off
+// then inherit. Parts that each got their own on first touch could never merge
+// again, and would use up vm.max_map_count.
+func prepare(b []byte) error {
+	if Open(b) != nil {
+		return nil //nolint:nilerr // Strict overcommit refuses, and the reservation works without.
 	}
+	_ = AdviseHuge(b, false) // Where it is refused there are no huge pages to fault.
+	b[0] = 0
+	return errors.Join(Discard(b[:PageSize()]), Protect(b, true))
 }
 
 // HugeSize returns the size of a transparent huge page, or the size it would have.

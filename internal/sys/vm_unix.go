@@ -3,6 +3,7 @@
 package sys
 
 import (
+	"errors"
 	"os"
 	"unsafe"
 
@@ -16,7 +17,9 @@ func Reserve(n int) ([]byte, error) {
 		return nil, err
 	}
 	b := unsafe.Slice((*byte)(p), n)
-	prepare(b)
+	if err := prepare(b); err != nil {
+		return nil, errors.Join(err, Unmap(b))
+	}
 	return b, nil
 }
 
