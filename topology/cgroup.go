@@ -162,9 +162,11 @@ func (p *prober) narrow(what string, all, useful Set, limits ...Set) Set {
 // cpuset returns the "cpus" or "mems" of the nearest cgroup that sets them.
 func (p *prober) cpuset(g cgroup, what string) Set {
 	for _, dir := range g.dirs {
-		s, _ := p.set(dir, "cpuset."+what+".effective", "cpuset.effective_"+what, "effective_"+what, "cpuset."+what, what)
-		if !s.Empty() {
-			return s
+		// Version 2's name, then version 1's with and without its prefix.
+		for _, name := range []string{"cpuset." + what + ".effective", "cpuset." + what, what, "cpuset.effective_" + what} {
+			if s, _ := p.set(dir, name); !s.Empty() {
+				return s
+			}
 		}
 	}
 	return Set{}

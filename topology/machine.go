@@ -10,6 +10,7 @@
 package topology
 
 import (
+	"io/fs"
 	"slices"
 	"sync"
 )
@@ -92,6 +93,9 @@ const (
 // Live reports whether m is the machine this process runs on, as opposed to a
 // replayed or synthetic one. Nothing is bound or pinned on those.
 func (m *Machine) Live() bool { return m.live }
+
+// FS returns the root that a Linux machine was read from, and nil for any other.
+func (m *Machine) FS() fs.FS { return m.files.fsys }
 
 // NUMA reports whether it matters where memory is put: there are several usable
 // nodes with memory, or [Machine.Restrict] has singled one out.

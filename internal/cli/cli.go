@@ -69,11 +69,22 @@ func Parse(f *pflag.FlagSet, args []string, usage string, stdout io.Writer) erro
 	return ErrDone
 }
 
-// JSON writes v indented.
+// JSON writes v indented, with everything that could drive a terminal escaped.
 func JSON[T any](w io.Writer, v T) error {
-	e := json.NewEncoder(w)
-	e.SetIndent("", "  ")
-	return e.Encode(v)
+	text, err := json.MarshalIndent(v, "", "  ")
+	if err != nil {
+		return err
+	}
+	var b strings.Builder
+	for _, r := range string(text) {
+		if r < 0x7f || r > 0xffff || strconv.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			fmt.Fprintf(&b, `\u%04x`, r)
+		}
+	}
+	_, err = fmt.Fprintln(w, b.String())
+	return err
 }
 
 // Terminal reports whether w is a terminal that understands escape sequences.

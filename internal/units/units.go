@@ -23,6 +23,9 @@ func Bytes[N int | int64 | uint64](n N) string {
 		unit++
 	}
 	digits := strings.TrimSuffix(strconv.FormatFloat(v, 'f', 1, 64), ".0")
+	if 4*v == math.Trunc(4*v) { // Caches come in quarters.
+		digits = strconv.FormatFloat(v, 'f', -1, 64)
+	}
 	return digits + " " + [...]string{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"}[unit]
 }
 

@@ -1,0 +1,176 @@
+package main
+
+import (
+	"encoding/json"
+	"encoding/xml"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/nearmem/nearmem/internal/cli"
+	"github.com/nearmem/nearmem/internal/testenv"
+)
+
+func topoinfo(t *testing.T, args ...string) string {
+	t.Helper()
+	var out strings.Builder
+	if err := run(args, &out, io.Discard); !errors.Is(err, cli.ErrDone) {
+		require.NoError(t, err)
+	}
+	return out.String()
+}
+
+// assertFacts checks every fact of want that is not null.
+func assertFacts(t *testing.T, path string, want, got any) {
+	t.Helper()
+	switch want := want.(type) {
+	case nil:
+	case map[string]any:
+		for key, value := range want {
+			if key != "notes" {
+				assertFacts(t, path+"."+key, value, got.(map[string]any)[key])
+			}
+		}
+	case []any:
+		if assert.NotNil(t, got, path) && assert.Len(t, got, len(want), path) {
+			for i := range want {
+				assertFacts(t, path, want[i], got.([]any)[i])
+			}
+		}
+	default:
+		assert.Equal(t, want, got, path)
+	}
+}
+
+func assertHas(t *testing.T, factsFile, report string) {
+	t.Helper()
+	facts, err := os.ReadFile(factsFile)
+	require.NoError(t, err)
+	var want, got any
+	require.NoError(t, errors.Join(json.Unmarshal(facts, &want), json.Unmarshal([]byte(report), &got)))
+	assertFacts(t, "", want, got)
+}
+
+// svgText parses a picture and returns its text.
+func svgText(t *testing.T, svg string) (text string) {
+	for d := xml.NewDecoder(strings.NewReader(svg)); ; {
+		token, err := d.Token()
+		if errors.Is(err, io.EOF) {
+			return text
+		}
+		require.NoError(t, err)
+		switch token := token.(type) {
+		case xml.StartElement:
+			require.Contains(t, []string{"svg", "rect", "text"}, token.Name.Local)
+		case xml.CharData:
+			text += string(token)
+		}
+	}
+}
+
+func TestRealMachines(t *testing.T) {
+	for _, capture := range testenv.SharedFiles(t, "machines", "*.tar.gz") {
+		t.Run(filepath.Base(capture), func(t *testing.T) {
+			t.Parallel()
+			report := topoinfo(t, "--json", "--from", capture)
+			assertHas(t, strings.TrimSuffix(capture, ".tar.gz")+".json", report)
+			assert.Less(t, strings.Count(topoinfo(t, "--from", capture), "\n"), 50, "it fits a screen")
+			assert.Contains(t, svgText(t, topoinfo(t, "--svg", "--from", capture)), "package 0")
+
+			snapshot := filepath.Join(t.TempDir(), "snapshot.tar.gz")
+			topoinfo(t, "snapshot", snapshot, "--from", capture)
+			assert.Equal(t, report, topoinfo(t, "--json", "--from", snapshot))
+			assert.Equal(t, topoinfo(t, "doctor", "--from", capture), topoinfo(t, "doctor", "--from", snapshot))
+		})
+	}
+}
+
+// The fixtures are snapshots of the guests, in format 1, which must always open.
+func TestStoredSnapshotsStillOpen(t *testing.T) {
+	for _, shape := range []string{"dual", "quad", "tiered"} {
+		assertHas(t, "testdata/"+shape+".json", topoinfo(t, "--json", "--from", "testdata/"+shape+".tar.gz"))
+	}
+}
+
+func TestSyntheticMachine(t *testing.T) {
+	const spec = "package:2 node:2 core:32 thread:2"
+	assert.Contains(t, topoinfo(t, "--synthetic", spec), `synthetic: 2 packages, 4 nodes, 128 cores, 256 CPUs
+└─ 2 × package [0-1]   CPUs 0-255
+   └─ 2 × node [0-3]   CPUs 0-255
+      └─ L3 32 MiB     CPUs 0-255
+         └─ 32 × core  CPUs 0-255  2 threads, L2 1 MiB, L1d 32 KiB, L1i 32 KiB
+`)
+	snapshot := filepath.Join(t.TempDir(), "snapshot")
+	topoinfo(t, "snapshot", snapshot, "--synthetic", spec)
+	assert.Equal(t, topoinfo(t, "--json", "--synthetic", spec), topoinfo(t, "--json", "--from", snapshot))
+}
+
+func folder(t *testing.T, files map[string]string) string {
+	dir := t.TempDir()
+	for name, text := range files {
+		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	return dir
+}
+
+func TestNamesStayText(t *testing.T) {
+	dir := folder(t, map[string]string{"top/sys/devices/system/cpu/online": "0", "top/proc/cpuinfo": "model name: <a>&\x1b[2J\u009b\u202e\xff%d"})
+	const want = `<a>&\x1b[2J\u009b\u202e?%d`
+	assert.Contains(t, topoinfo(t, "--from", dir), want)
+	assert.Contains(t, svgText(t, topoinfo(t, "--svg", "--from", dir)), want)
+	assert.NotContains(t, topoinfo(t, "--json", "--from", dir), "\u009b")
+}
+
+func TestDoctorOnAReplay(t *testing.T) {
+	text := topoinfo(t, "doctor", "--from", folder(t, map[string]string{
+		"sys/devices/system/cpu/online":         "0-7",
+		"sys/devices/system/node/node0/cpulist": "0-3", "sys/devices/system/node/node0/meminfo": "Node 0 MemTotal: 4194304 kB",
+		"sys/devices/system/node/node1/cpulist": "4-7", "sys/devices/system/node/node1/meminfo": "Node 1 MemTotal: 8388608 kB",
+		"proc/mounts": "none /sys/fs/cgroup cgroup2 rw 0 0", "proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "250000 100000",
+	}))
+	assert.Regexp(t, `(?s)^unknown +mbind.*warn +CPU quota +2.5 CPUs on 8 cores: 2 workers.*lopsided: node 0 has 1 GiB a core.*2 warnings`, text)
+}
+
+func TestLiveMachine(t *testing.T) {
+	assert.Contains(t, topoinfo(t), "quantum")
+	assert.NotContains(t, topoinfo(t), "\x1b")
+	assert.Contains(t, topoinfo(t, "doctor", "--json"), `"version": 1`)
+	assert.Contains(t, topoinfo(t, "--help"), "Examples:")
+	assert.Regexp(t, `^topoinfo \S+\n$`, topoinfo(t, "--version"))
+}
+
+func TestBadArguments(t *testing.T) {
+	for args, reason := range map[string]string{
+		"bogus": "unknown command", "snapshot": "needs a FILE", "pid 1 2": "unexpected argument", "pid x": "not a process id",
+		"--json --svg": "exclude", "doctor --svg": "does not apply", "--part 0/1": "does not apply", "--from missing": "missing",
+		"--from main.go": "not a whole .tar", "--from .": "no sys or proc", "run --part 2/2 true": "from 0 to N-1", "run true": "want I/N", "run": "needs a COMMAND",
+	} {
+		assert.ErrorContains(t, run(strings.Fields(args), io.Discard, io.Discard), reason, args)
+	}
+}
+
+func TestLocalRank(t *testing.T) {
+	for env, want := range map[string][2]int{
+		"LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=1": {1, 8},
+		"OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3":              {2, 3},
+		"SLURM_LOCALID=3 SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3":       {3, 4},
+		"SLURM_LOCALID=0 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3":       {0, 3},
+		"SLURM_LOCALID=0 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=4(x2),3":       {},
+		"": {},
+	} {
+		i, n, err := parsePart("auto", func(name string) string {
+			_, value, _ := strings.Cut(" "+env, " "+name+"=")
+			value, _, _ = strings.Cut(value, " ")
+			return value
+		})
+		assert.Equal(t, want, [2]int{i, n}, env)
+		assert.Equal(t, n == 0, err != nil, env)
+	}
+}

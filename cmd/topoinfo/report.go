@@ -1,0 +1,127 @@
+package main
+
+import (
+	"github.com/nearmem/nearmem/cacheinfo"
+	"github.com/nearmem/nearmem/topology"
+	"github.com/nearmem/nearmem/topology/pci"
+)
+
+// A report is all that is known of a machine. In JSON, null means unknown or no limit.
+type report struct {
+	Version      int            `json:"version"`
+	Model        string         `json:"model"`
+	CPUs         topology.Set   `json:"cpus"`
+	AllowedCPUs  topology.Set   `json:"allowed_cpus"`
+	AllowedNodes topology.Set   `json:"allowed_nodes"`
+	Packages     []topology.Set `json:"packages"`
+	Cores        []topology.Set `json:"cores"`
+	Kinds        []topology.Set `json:"cpu_kinds"`
+	Nodes        []nodeReport   `json:"nodes"`
+	Distances    [][]int        `json:"distances"`
+	Caches       []cacheReport  `json:"caches"`
+	Devices      []deviceReport `json:"accelerators"`
+	THP          string         `json:"transparent_huge_pages"`
+	CPUQuota     *float64       `json:"cpu_quota"`
+	MemoryLimit  *int64         `json:"memory_limit_bytes"`
+	Total        *int64         `json:"total_bytes"`
+	Available    *int64         `json:"available_bytes"`
+	Workers      int            `json:"workers"`
+	Binding      bool           `json:"binding"`
+	Quantum      int            `json:"quantum_bytes"`
+	Sizes        sizesReport    `json:"cache_info"`
+	Warnings     []string       `json:"warnings"`
+
+	machine *topology.Machine
+}
+
+type nodeReport struct {
+	ID             int          `json:"id"`
+	CPUs           topology.Set `json:"cpus"`
+	Memory         *int64       `json:"memory_bytes"`
+	Tier           *int64       `json:"tier"`
+	ReadBandwidth  int64        `json:"read_mb_per_s,omitempty"`
+	WriteBandwidth int64        `json:"write_mb_per_s,omitempty"`
+	ReadLatency    int64        `json:"read_latency_ns,omitempty"`
+	WriteLatency   int64        `json:"write_latency_ns,omitempty"`
+	HugePages      []poolReport `json:"huge_pages"`
+}
+
+type poolReport struct {
+	PageSize int64 `json:"page_bytes"`
+	Total    int64 `json:"total"`
+	Free     int64 `json:"free"`
+}
+
+type cacheReport struct {
+	Level int                `json:"level"`
+	Type  topology.CacheType `json:"type"`
+	Size  int64              `json:"size_bytes"`
+	Line  int                `json:"line_bytes"`
+	CPUs  topology.Set       `json:"cpus"`
+}
+
+type deviceReport struct {
+	Address   string       `json:"address"`
+	Kind      pci.Kind     `json:"kind"`
+	VendorID  uint16       `json:"vendor_id"`
+	ProductID uint16       `json:"device_id"`
+	Name      string       `json:"name"`
+	Node      *int64       `json:"node"`
+	CPUs      topology.Set `json:"cpus"`
+}
+
+type sizesReport struct {
+	Line         int              `json:"line_bytes"`
+	MaxLine      int              `json:"max_line_bytes"`
+	Vector       int              `json:"vector_bytes"`
+	Step         int              `json:"step_bytes"`
+	Page         int              `json:"page_bytes"`
+	L1           int64            `json:"l1_bytes"`
+	L2           int64            `json:"l2_bytes"`
+	L3           int64            `json:"l3_bytes"`
+	L3Package    int64            `json:"l3_package_bytes"`
+	LineSource   cacheinfo.Source `json:"line_source"`
+	SizeSource   cacheinfo.Source `json:"size_source"`
+	VectorSource cacheinfo.Source `json:"vector_source"`
+}
+
+// known returns nil for the library's -1.
+func known[N int | int64](n N) *int64 {
+	if n < 0 {
+		return nil
+	}
+	return new(int64(n))
+}
+
+func describe(m *topology.Machine) *report {
+	info, memory := cacheinfo.Of(m), m.Memory()
+	r := &report{
+		Version: jsonVersion, Model: m.Model, CPUs: m.CPUs, AllowedCPUs: m.AllowedCPUs, AllowedNodes: m.AllowedNodes,
+		Packages: m.Packages, Cores: m.Cores, Kinds: m.Kinds, Distances: m.Distances, THP: m.THP,
+		Total: known(memory.Total), Available: known(memory.Available), Workers: m.Workers(),
+		Binding: m.NUMA(), Quantum: info.Quantum(m.NUMA()), Sizes: sizesReport(info),
+		Caches: []cacheReport{}, Devices: []deviceReport{}, Warnings: append([]string{}, m.Warnings...), machine: m,
+	}
+	if m.CPUQuota > 0 {
+		r.CPUQuota = &m.CPUQuota
+	}
+	if m.MemoryLimit > 0 {
+		r.MemoryLimit = &m.MemoryLimit
+	}
+	for _, n := range m.Nodes {
+		pools := []poolReport{}
+		for _, p := range n.HugePages {
+			pools = append(pools, poolReport(p))
+		}
+		r.Nodes = append(r.Nodes, nodeReport{
+			n.ID, n.CPUs, known(n.Memory), known(n.Tier), n.ReadBandwidth, n.WriteBandwidth, n.ReadLatency, n.WriteLatency, pools,
+		})
+	}
+	for _, c := range m.Caches {
+		r.Caches = append(r.Caches, cacheReport(c))
+	}
+	for _, d := range pci.List(m) {
+		r.Devices = append(r.Devices, deviceReport{d.Address, d.Kind, d.VendorID, d.ProductID, d.Name(), known(d.Node), d.CPUs})
+	}
+	return r
+}

@@ -1,0 +1,237 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/nearmem/nearmem/internal/cli"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// A page is text for a terminal. Everything written through it is escaped, since
+// names come from the machine.
+type page struct {
+	strings.Builder
+	colour bool
+}
+
+func (p *page) heading(text string) {
+	if p.Len() > 0 {
+		p.WriteByte('\n')
+	}
+	if text = cli.Text(text); p.colour {
+		text = "\x1b[1m" + text + "\x1b[0m"
+	}
+	p.WriteString(text + "\n")
+}
+
+// table writes rows with their columns lined up, leaving out empty columns.
+func (p *page) table(indent string, rows [][]string) {
+	var aligned strings.Builder
+	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', tabwriter.DiscardEmptyColumns)
+	for _, row := range rows {
+		for _, cell := range row {
+			fmt.Fprint(w, cli.Text(cell), "\v")
+		}
+		fmt.Fprintln(w)
+	}
+	_ = w.Flush() // A strings.Builder does not fail.
+	for line := range strings.Lines(aligned.String()) {
+		p.WriteString(indent + strings.TrimRight(line, " \n") + "\n")
+	}
+}
+
+// short abbreviates a list that would not fit in a column.
+func short(s topology.Set) string {
+	items := strings.Split(s.String(), ",")
+	if len(items) <= 6 {
+		return s.String()
+	}
+	return strings.Join(items[:3], ",") + ",…," + items[len(items)-1]
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+func size(n *int64) string {
+	if n == nil {
+		return "unknown"
+	}
+	return units.Bytes(*n)
+}
+
+func (r *report) title() string {
+	return fmt.Sprintf("%s: %s, %s, %s, %s", cmp.Or(r.Model, "Machine"),
+		count(len(r.Packages), "package"), count(len(r.Nodes), "node"), count(len(r.Cores), "core"), count(r.CPUs.Len(), "CPU"))
+}
+
+func (r *report) print(p *page) {
+	p.heading(r.title())
+	p.table("", treeRows([][]*object{hierarchy(r.machine)}, ""))
+	p.heading("Memory")
+	p.table("  ", r.nodeRows())
+	if r.Distances != nil {
+		p.heading("Distances")
+		p.table("  ", r.distanceRows())
+	}
+	if len(r.Devices) > 0 {
+		p.heading("GPUs and accelerators")
+		var rows [][]string
+		for _, d := range r.Devices {
+			node := "no node"
+			if d.Node != nil {
+				node = fmt.Sprint("node ", *d.Node)
+			}
+			rows = append(rows, []string{d.Address, string(d.Kind), node, "CPUs " + short(d.CPUs), d.Name})
+		}
+		p.table("  ", rows)
+	}
+	p.heading("This process")
+	p.table("  ", r.limitRows())
+	if len(r.Warnings) > 0 {
+		p.heading("Warnings")
+		for _, w := range r.Warnings {
+			p.table("  ", [][]string{{w}})
+		}
+	}
+}
+
+// treeRows draws the children of several identical parents as those of one. The
+// count is for each parent, and the ids and CPUs are for all.
+func treeRows(families [][]*object, indent string) (rows [][]string) {
+	all := map[string][]*object{}
+	for _, o := range slices.Concat(families...) {
+		all[o.shape] = append(all[o.shape], o)
+	}
+	groups := fold(families[0])
+	for i, group := range groups {
+		var ids, cpus []int
+		var children [][]*object
+		first := group[0]
+		for _, o := range all[first.shape] {
+			ids, cpus, children = append(ids, o.id), slices.AppendSeq(cpus, o.cpus.All()), append(children, o.children)
+		}
+		label, details := first.label, first.details
+		if len(group) > 1 {
+			label = fmt.Sprintf("%d × %s", len(group), label)
+		}
+		if first.kind == "package" || first.kind == "node" {
+			label += " [" + short(topology.SetOf(ids...)) + "]"
+		}
+		if first.kind == "core" && first.cpus.Len() > 1 {
+			details = append([]string{count(first.cpus.Len(), "thread")}, details...)
+		}
+		branch, below := "├─ ", "│  "
+		if i == len(groups)-1 {
+			branch, below = "└─ ", "   "
+		}
+		rows = append(rows, []string{indent + branch + label, "CPUs " + short(topology.SetOf(cpus...)), strings.Join(details, ", ")})
+		rows = append(rows, treeRows(children, indent+below)...)
+	}
+	return rows
+}
+
+// facts returns what there is to say of a node's memory beside its size.
+func (n nodeReport) facts() (facts []string) {
+	if n.ReadBandwidth > 0 || n.ReadLatency > 0 {
+		facts = append(facts, fmt.Sprintf("reads %.1f GB/s, %d ns", float64(n.ReadBandwidth)/1000, n.ReadLatency))
+	}
+	for _, p := range n.HugePages {
+		if p.Total > 0 {
+			facts = append(facts, fmt.Sprintf("%d of %d %s pages free", p.Free, p.Total, units.Bytes(p.PageSize)))
+		}
+	}
+	return facts
+}
+
+// nodeRows lists the nodes, and on a large machine folds those that differ by a few percent.
+func (r *report) nodeRows() (rows [][]string) {
+	alike := func(a, b nodeReport) bool {
+		x, y := *cmp.Or(a.Memory, new(int64(-1))), *cmp.Or(b.Memory, new(int64(-1)))
+		return a.CPUs.Len() == b.CPUs.Len() && (x == y || 20*max(x-y, y-x) < x) && size(a.Tier) == size(b.Tier) && slices.Equal(a.facts(), b.facts())
+	}
+	tiers := slices.ContainsFunc(r.Nodes, func(n nodeReport) bool { return size(n.Tier) != size(r.Nodes[0].Tier) })
+	for rest := slices.Clone(r.Nodes); len(rest) > 0; {
+		first := rest[0]
+		var ids, cpus topology.Set
+		rest = slices.DeleteFunc(rest, func(n nodeReport) bool {
+			same := n.ID == first.ID || len(r.Nodes) > 8 && alike(first, n)
+			if same {
+				ids, cpus = ids.Union(topology.SetOf(n.ID)), cpus.Union(n.CPUs)
+			}
+			return same
+		})
+		row := []string{"node " + short(ids), size(first.Memory), "CPUs " + short(cpus), "", strings.Join(first.facts(), ", ")}
+		if ids.Len() > 1 {
+			row[0], row[1] = "nodes "+short(ids), "about "+row[1]+" each"
+		}
+		if first.Memory != nil && *first.Memory == 0 {
+			row[1] = "no memory"
+		}
+		if cpus.Empty() {
+			row[2] = "no CPUs"
+		}
+		if tiers && first.Tier != nil {
+			row[3] = fmt.Sprint("tier ", *first.Tier)
+		}
+		rows = append(rows, row)
+	}
+	return rows
+}
+
+// distanceRows is the matrix, or for many nodes its first row by value.
+func (r *report) distanceRows() [][]string {
+	if len(r.Nodes) > 12 {
+		byDistance := map[int][]int{}
+		for i, d := range r.Distances[0] {
+			byDistance[d] = append(byDistance[d], r.Nodes[i].ID)
+		}
+		rows := [][]string{{fmt.Sprint("from node ", r.Nodes[0].ID), "(--json has the whole matrix)"}}
+		for _, d := range slices.Sorted(maps.Keys(byDistance)) {
+			rows = append(rows, []string{fmt.Sprint(d), "to " + short(topology.SetOf(byDistance[d]...))})
+		}
+		return rows
+	}
+	rows := [][]string{{"node"}}
+	for i, n := range r.Nodes {
+		rows[0] = append(rows[0], fmt.Sprintf("%3d", n.ID))
+		row := []string{fmt.Sprintf("%4d", n.ID)}
+		for _, d := range r.Distances[i] {
+			row = append(row, fmt.Sprintf("%3d", d))
+		}
+		rows = append(rows, row)
+	}
+	return rows
+}
+
+func (r *report) limitRows() [][]string {
+	cpus := fmt.Sprintf("%s; %s", short(r.AllowedCPUs), count(r.Workers, "worker"))
+	if r.CPUQuota != nil {
+		cpus += fmt.Sprintf(" under a quota of %.4g CPUs", *r.CPUQuota)
+	}
+	memory := fmt.Sprintf("nodes %s; %s, of which %s available", short(r.AllowedNodes), size(r.Total), size(r.Available))
+	if r.MemoryLimit != nil {
+		memory += "; cgroup limit " + size(r.MemoryLimit)
+	}
+	why := "one usable node, so nothing is bound"
+	if r.Binding {
+		why = "a page, since memory is bound to nodes"
+	}
+	s := r.Sizes
+	return [][]string{
+		{"CPUs", cpus},
+		{"memory", memory},
+		{"huge pages", "transparent: " + cmp.Or(r.THP, "unknown")},
+		{"step", fmt.Sprintf("%d B: line %d B (%s), vector %d B (%s)", s.Step, s.Line, s.LineSource, s.Vector, s.VectorSource)},
+		{"quantum", units.Bytes(r.Quantum) + ": " + why},
+	}
+}

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// An object is a package, node, shared cache or core, with what is inside it.
+// Where boundaries cross, an object appears in parts.
+type object struct {
+	kind     string // "package", "node", "cache" or "core"
+	id       int    // of a package or node
+	label    string // without the id, and so the same for identical objects
+	details  []string
+	cpus     topology.Set
+	children []*object
+	shape    string // equal for objects that can be folded together
+}
+
+// A layer maps each CPU to its object of one sort.
+type layer map[int]*object
+
+func (l layer) add(o *object) {
+	for cpu := range o.cpus.All() {
+		l[cpu] = o
+	}
+}
+
+func cacheLabel(c topology.Cache) string {
+	label := fmt.Sprintf("L%d%s", c.Level, map[topology.CacheType]string{topology.DataCache: "d", topology.InstructionCache: "i"}[c.Type])
+	if c.Size > 0 {
+		label += " " + units.Bytes(c.Size)
+	}
+	return label
+}
+
+// hierarchy returns the machine's top objects.
+func hierarchy(m *topology.Machine) []*object {
+	packages, nodes, cores := layer{}, layer{}, layer{}
+	for i, cpus := range m.Packages {
+		packages.add(&object{kind: "package", id: i, label: "package", cpus: cpus})
+	}
+	for _, n := range m.Nodes {
+		nodes.add(&object{kind: "node", id: n.ID, label: "node", cpus: n.CPUs})
+	}
+	for _, cpus := range m.Cores {
+		core := &object{kind: "core", label: "core", cpus: cpus}
+		if kind := slices.IndexFunc(m.Kinds, func(s topology.Set) bool { return s.Has(cpus.First()) }); len(m.Kinds) > 1 {
+			core.label = map[int]string{0: "efficiency core", len(m.Kinds) - 1: "performance core"}[kind]
+			if core.label == "" {
+				core.label = fmt.Sprintf("kind-%d core", kind)
+			}
+		}
+		cores.add(core)
+	}
+	// A cache that one core has to itself is a detail of that core.
+	shared := make([]layer, 2*9)
+	caches := slices.Clone(m.Caches)
+	slices.SortStableFunc(caches, func(a, b topology.Cache) int { return b.Level - a.Level })
+	for _, c := range caches {
+		if core := cores[c.CPUs.First()]; c.CPUs.Minus(core.cpus).Empty() {
+			core.details = append(core.details, cacheLabel(c))
+			continue
+		}
+		i := 2 * (8 - c.Level)
+		if c.Type == topology.InstructionCache {
+			i++
+		}
+		if shared[i] == nil {
+			shared[i] = layer{}
+		}
+		shared[i].add(&object{kind: "cache", label: cacheLabel(c), cpus: c.CPUs})
+	}
+	shared = slices.DeleteFunc(shared, func(l layer) bool { return l == nil })
+	return nest(m.CPUs, append([]layer{packages, nodes}, shared...), cores)
+}
+
+// nest divides cpus by whichever layer cuts them least, and so on down to the cores.
+func nest(cpus topology.Set, layers []layer, cores layer) []*object {
+	best, parts := -1, cores.split(cpus)
+	for i, l := range layers {
+		if p := l.split(cpus); best < 0 || len(p) < len(parts) {
+			best, parts = i, p
+		}
+	}
+	var objects []*object
+	for _, p := range parts {
+		if best >= 0 {
+			p.children = nest(p.cpus, slices.Delete(slices.Clone(layers), best, best+1), cores)
+		}
+		if p.kind == "" { // These CPUs have nothing in this layer.
+			objects = append(objects, p.children...)
+			continue
+		}
+		var shape strings.Builder
+		fmt.Fprint(&shape, p.label, p.details, p.cpus.Len(), "(")
+		for _, group := range fold(p.children) {
+			fmt.Fprint(&shape, len(group), group[0].shape)
+		}
+		p.shape = shape.String() + ")"
+		objects = append(objects, p)
+	}
+	return objects
+}
+
+// split returns the part of each of the layer's objects that lies within cpus.
+func (l layer) split(cpus topology.Set) []*object {
+	var order []*object
+	members := map[*object][]int{}
+	for cpu := range cpus.All() {
+		o := l[cpu]
+		if members[o] == nil {
+			order = append(order, o)
+		}
+		members[o] = append(members[o], cpu)
+	}
+	for i, o := range order {
+		part := &object{}
+		if o != nil {
+			*part = *o
+		}
+		if part.cpus = topology.SetOf(members[o]...); o != nil && part.cpus != o.cpus {
+			part.label += " (part)"
+		}
+		order[i] = part
+	}
+	return order
+}
+
+// fold groups identical siblings.
+func fold(siblings []*object) (groups [][]*object) {
+	index := map[string]int{}
+	for _, o := range siblings {
+		if _, ok := index[o.shape]; !ok {
+			index[o.shape], groups = len(groups), append(groups, nil)
+		}
+		groups[index[o.shape]] = append(groups[index[o.shape]], o)
+	}
+	return groups
+}

@@ -1,0 +1,118 @@
+// Package pci lists a Linux machine's GPUs and other accelerators, with the node
+// and the CPUs that are nearest to each.
+//
+// Names come from the running system's pci.ids, through ghw; without one, devices
+// go by their ids. Nothing is ever fetched from the network. The package is apart
+// from topology because ghw links net/http.
+package pci
+
+import (
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/jaypipes/ghw"
+	"github.com/jaypipes/pcidb"
+
+	"github.com/nearmem/nearmem/topology"
+)
+
+// A Kind is a class of device.
+type Kind string
+
+// The kinds that are listed.
+const (
+	GPU         Kind = "gpu"         // any display controller
+	Accelerator Kind = "accelerator" // a processing accelerator or a co-processor
+)
+
+// A Device is one PCI function.
+type Device struct {
+	Address             string // such as "0000:3b:00.0"
+	Kind                Kind
+	VendorID, ProductID uint16
+	Vendor, Product     string // empty if unknown; text from outside the program
+	Node                int    // or -1 if the firmware does not say
+	CPUs                topology.Set
+}
+
+// Name returns the vendor and product, or their ids where names are unknown.
+func (d Device) Name() string {
+	if d.Product == "" {
+		return strings.TrimSpace(fmt.Sprintf("%s %04x:%04x", d.Vendor, d.VendorID, d.ProductID))
+	}
+	return d.Vendor + " " + d.Product
+}
+
+// List returns m's devices in order of address. A machine without PCI files has none.
+func List(m *topology.Machine) []Device {
+	const root = "sys/bus/pci/devices"
+	if m.FS() == nil {
+		return nil
+	}
+	entries, _ := fs.ReadDir(m.FS(), root) // What was listed before an error still counts.
+	var devices []Device
+	for _, e := range entries {
+		dir := root + "/" + e.Name() + "/"
+		d := Device{Address: e.Name()}
+		switch class := number(m.FS(), dir+"class") >> 8; {
+		case class>>8 == 0x03:
+			d.Kind = GPU
+		case class>>8 == 0x12 || class == 0x0b40:
+			d.Kind = Accelerator
+		default:
+			continue
+		}
+		d.VendorID, d.ProductID = uint16(number(m.FS(), dir+"vendor")), uint16(number(m.FS(), dir+"device"))
+		d.Node, d.CPUs, _ = m.PCILocality(d.Address) // A device that has just gone has no node.
+		devices = append(devices, d)
+	}
+	if devices != nil {
+		name(devices)
+	}
+	return devices
+}
+
+// number returns the number in a file, or 0.
+func number(fsys fs.FS, name string) uint64 {
+	f, err := fsys.Open(name)
+	if err != nil {
+		return 0
+	}
+	defer f.Close()
+	text, _ := io.ReadAll(io.LimitReader(f, 32))
+	n, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 0, 32)
+	return n
+}
+
+// name fills in the names that the system's database knows.
+func name(devices []Device) {
+	// The parser panics on a damaged database, and ids will do.
+	defer func() { _ = recover() }()
+	// An explicit false overrides PCIDB_ENABLE_NETWORK_FETCH.
+	db, err := pcidb.New(&pcidb.WithOption{EnableNetworkFetch: new(false)})
+	if err != nil {
+		return
+	}
+	// The devices may be another machine's, so ghw is kept from looking at this one.
+	info, err := ghw.PCI(ghw.WithPCIDB(db), ghw.WithChroot(os.DevNull), ghw.WithDisableTopology(), ghw.WithDisableWarnings())
+	if err != nil {
+		return
+	}
+	known := func(s string) string {
+		if s == "unknown" {
+			return ""
+		}
+		return s
+	}
+	for i := range devices {
+		d := &devices[i]
+		alias := fmt.Sprintf("pci:v%08Xd%08Xsv00000000sd00000000bc03sc00i00", d.VendorID, d.ProductID)
+		if named := info.ParseDevice(d.Address, alias); named != nil {
+			d.Vendor, d.Product = known(named.Vendor.Name), known(named.Product.Name)
+		}
+	}
+}
