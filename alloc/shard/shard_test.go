@@ -150,7 +150,7 @@ func TestFitTouchesNothing(t *testing.T) {
 		plan.Add(shard.Tensor{Rows: 12, RowBytes: 1 << 30, Layout: shard.Single, Node: 1})
 		plan.Reserve(1, 700*mib)
 		fits, err := plan.Fit()
-		assert.Equal(t, []shard.NodeFit{{0, 512 * mib, 10 << 30}, {1, 12<<30 + 1212*mib, 10 << 30}}, fits)
+		assert.Equal(t, []shard.NodeFit{{Need: 512 * mib, Available: 10 << 30}, {Node: 1, Need: 12<<30 + 1212*mib, Available: 10 << 30}}, fits)
 		if !strict {
 			require.NoError(t, err, "the rest can spill to node 0")
 			plan.Reserve(0, 8<<30)

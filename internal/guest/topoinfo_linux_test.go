@@ -122,14 +122,10 @@ func TestTopoinfoPID(t *testing.T) {
 	_, a := open(t)
 	b := must(must(a.Heap(numa.On(3))).AllocWith(alloc.Request{Size: 20*mib + 4096, Dedicated: true}))
 	defer b.Free()
-	type node struct {
-		ID, Bytes, Threads int
-		Base               int `json:"base_bytes"`
-		Transparent        int `json:"transparent_bytes"`
-	}
-	var process struct{ Nodes []node }
+	var process struct{ Nodes []map[string]int }
 	require.NoError(t, json.Unmarshal([]byte(command(t, "topoinfo", "pid", fmt.Sprint(os.Getpid()), "--json")), &process))
-	assert.Contains(t, process.Nodes, node{ID: 3, Bytes: 20*mib + 4096, Base: 4096, Transparent: 20 * mib})
+	n := process.Nodes[len(process.Nodes)-1] // The program's own file may be cached there too.
+	assert.Equal(t, []int{3, 4096, 20 * mib, 0}, []int{n["id"], n["base_bytes"] - n["file_bytes"], n["transparent_bytes"], n["threads"]})
 }
 
 func TestTopoinfoDoctor(t *testing.T) {

@@ -1,0 +1,180 @@
+package pool_test
+
+import (
+	"math"
+	"runtime"
+	"runtime/metrics"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/testenv"
+	"github.com/nearmem/nearmem/internal/traces"
+)
+
+func TestChunksFitTheRequestAndTheStorage(t *testing.T) {
+	d := &device{t: t}
+	s := d.storage()
+	s.MaxChunk = 2 << 30
+	p := must(pool.New(s, pool.Options{}))
+	_, err := p.Alloc(2<<30 + 1)
+	assert.ErrorContains(t, err, "the largest possible allocation is 2 GiB")
+	must(p.Alloc(257 * mib))
+	assert.EqualValues(t, 257*mib, d.committed)
+	for range 1000 {
+		must(p.Alloc(mib))
+	}
+	assert.LessOrEqual(t, d.calls, 6, "a miss is not a call to storage")
+	require.NoError(t, p.FreeAll())
+	assert.Zero(t, d.committed)
+}
+
+func TestGrowPreallocates(t *testing.T) {
+	d := &device{unit: mib}
+	p := open(t, d, pool.Options{})
+	require.NoError(t, p.Grow(64*mib))
+	calls := d.calls
+	for range 63 {
+		defer must(p.Alloc(mib)).Free()
+	}
+	defer must(p.Alloc(1)).Free()
+	assert.Equal(t, calls, d.calls)
+	assert.Equal(t, []pool.SizeStats{{Size: 64, Hits: 1}, {Size: mib, Hits: 63}}, p.Stats().Sizes)
+	assert.ErrorIs(t, p.Grow(-1), pool.ErrInvalid)
+}
+
+func TestChildGivesAllBackButWhatIsHeld(t *testing.T) {
+	parent := open(t, &device{}, pool.Options{})
+	child := must(parent.Child(pool.Options{}))
+	var last pool.Slice[*chunk]
+	for n := range int64(500) {
+		last = must(child.Alloc(n * n))
+	}
+	hold := must(last.Retain())
+	require.NoError(t, child.FreeAll())
+	assert.ErrorIs(t, last.Free(), pool.ErrFreed)
+	assert.EqualValues(t, 1, parent.Stats().Total.Slices)
+	_, _, size := hold.Range()
+	assert.EqualValues(t, 499*499, size)
+	require.NoError(t, hold.Release())
+	require.NoError(t, child.Close())
+	assert.Zero(t, parent.Stats().Total.Slices)
+}
+
+func TestCachesAreDrainedBeforeARefusal(t *testing.T) {
+	for _, c := range []config{{capacity: 8 * mib}, {Options: pool.Options{Limit: 8 * mib}}, {unit: 2 * mib, Options: pool.Options{Limit: 8 * mib}}} {
+		p := open(t, &device{unit: c.unit, capacity: c.capacity}, c.Options)
+		cache := p.NewCache()
+		for _, n := range []int64{1, 5000, 32 * kib, 3 * mib} {
+			require.NoError(t, cache.Free(must(cache.Alloc(n))))
+		}
+		all := must(p.Alloc(8 * mib))
+		_, err := p.Alloc(1)
+		assert.ErrorIs(t, err, pool.ErrNoMemory)
+		if c.Limit > 0 {
+			assert.ErrorContains(t, err, "the limit of 8 MiB")
+			assert.InDelta(t, 1.5, p.Pressure(4*mib), 1e-9)
+		}
+		require.NoError(t, all.Free())
+	}
+}
+
+func TestIdleAllowance(t *testing.T) {
+	for _, unit := range []int64{0, mib} {
+		d := &device{unit: unit}
+		p := open(t, d, pool.Options{MaxIdle: 8 * mib, ChunkSize: 4 * mib})
+		var all []pool.Slice[*chunk]
+		for range 100 {
+			all = append(all, must(p.Alloc(mib)))
+		}
+		for _, s := range append(all, must(p.Alloc(20*mib))) {
+			require.NoError(t, s.Free())
+		}
+		assert.LessOrEqual(t, d.committed, int64(8*mib), "cached bytes trigger the trim")
+		small := func() { require.NoError(t, must(p.Alloc(100)).Free()) }
+		small()
+		calls := d.calls
+		small()
+		assert.Equal(t, calls, d.calls)
+	}
+}
+
+func TestIdleMemoryGoesBackAndTheTimerStops(t *testing.T) {
+	for _, unit := range []int64{0, mib} {
+		synctest.Test(t, func(t *testing.T) {
+			d := &device{unit: unit}
+			p := open(t, d, pool.Options{IdleTime: time.Minute, ChunkSize: 8 * mib})
+			kept := must(p.Alloc(5 * mib))
+			defer kept.Free()
+			for range 2 { // The second time, the timer has to be armed anew.
+				calls := 0
+				for i := range 10 {
+					require.NoError(t, must(p.Alloc(6*mib)).Free())
+					if d.held(); i == 0 {
+						calls = d.calls
+					}
+					time.Sleep(50 * time.Second)
+					synctest.Wait()
+				}
+				assert.Equal(t, calls, d.calls, "memory in use from time to time stays")
+				time.Sleep(2 * time.Minute)
+				synctest.Wait()
+				assert.EqualValues(t, 5*mib, d.held())
+				assert.False(t, pool.TimerArmed(p))
+			}
+		})
+	}
+}
+
+func TestReports(t *testing.T) {
+	p := open(t, &device{}, pool.Options{Debug: true, Limit: mib})
+	s := must(p.AllocWith(pool.Request{Size: 1000, Name: "logits", Tag: 7}))
+	assert.Regexp(t, `direct +1000 B +1000 B +1000 B +1000 B +1000 B +1 +1\n`, p.Stats().String())
+	assert.Regexp(t, `(?s)1000 bytes "logits", tag 7\n.*TestReports.*pool_test.go:\d+`, p.Close())
+	require.NoError(t, s.Free())
+}
+
+func TestBadOptions(t *testing.T) {
+	for _, o := range []pool.Options{{Step: 48}, {Step: -64}, {Quantum: -1}, {Quantum: 100}, {Limit: -1}, {Classes: []int64{0}}, {Classes: []int64{2 * mib}}} {
+		_, err := pool.New((&device{}).storage(), o)
+		assert.ErrorIs(t, err, pool.ErrInvalid, "%+v", o)
+	}
+	_, err := pool.New(pool.Storage[int]{}, pool.Options{})
+	assert.ErrorIs(t, err, pool.ErrInvalid)
+}
+
+func TestLiveSlicesAreNotScanned(t *testing.T) {
+	scannable := func() uint64 {
+		runtime.GC()
+		sample := []metrics.Sample{{Name: "/gc/scan/heap:bytes"}}
+		metrics.Read(sample)
+		return sample[0].Value.Uint64()
+	}
+	p := open(t, &device{}, pool.Options{})
+	before := scannable()
+	for range 1_000_000 {
+		must(p.Alloc(64))
+	}
+	assert.Less(t, scannable(), before+1_000_000, "less than a byte a slice")
+	require.NoError(t, p.FreeAll())
+}
+
+func TestRealTracesFragmentLittle(t *testing.T) {
+	sum, paths := 0.0, testenv.SharedFiles(t, "traces", "*.csv*")
+	for _, path := range paths {
+		trace := must(traces.Read(path))
+		p := open(t, &device{}, pool.Options{NoClasses: true, ChunkSize: 1 << 50})
+		live, high := make([]pool.Slice[*chunk], len(trace)), int64(0)
+		peak := traces.Replay(trace, func(i int) {
+			live[i] = must(p.Alloc(trace[i].Size))
+			_, off, n := live[i].Range()
+			high = max(high, off+(n+63)&^63)
+		}, func(i int) { require.NoError(t, live[i].Free()) })
+		sum += math.Log(float64(high) / float64(peak))
+	}
+	assert.LessOrEqual(t, math.Exp(sum/float64(len(paths))), 1.22)
+}

@@ -1,0 +1,15 @@
+module github.com/nearmem/nearmem/bench
+
+go 1.26.0
+
+require (
+	github.com/nearmem/nearmem v0.0.0
+	modernc.org/memory v1.13.2
+)
+
+require (
+	github.com/klauspost/cpuid/v2 v2.4.2 // indirect
+	golang.org/x/sys v0.51.0 // indirect
+)
+
+replace github.com/nearmem/nearmem => ../

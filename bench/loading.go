@@ -1,0 +1,140 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/alloc/shard"
+	"github.com/nearmem/nearmem/internal/kernel"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/numa/team"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// cold times f in milliseconds, and then gives Go's memory back, so that every
+// run starts from none.
+func cold(name string, f func() (undo func())) runner {
+	return runner{name, func() float64 {
+		var undo func()
+		ns := nanoseconds(func() { undo = f() })
+		undo()
+		return ns / 1e6
+	}}
+}
+
+func forget() {
+	escaped = nil
+	debug.FreeOSMemory()
+}
+
+func ready() {
+	a := must(alloc.New(alloc.Options{}))
+	m := race(9, cold("nearmem", func() func() {
+		b := must(a.Alloc(units.GiB))
+		return func() { check(b.Free()); must(a.Trim()) }
+	}), cold("make", func() func() {
+		escaped = make([]byte, units.GiB)
+		for i, page := 0, os.Getpagesize(); i < len(escaped); i += page {
+			escaped[i] = 1
+		}
+		return forget
+	}))
+	atLeast("1 GiB ready", figures(m, "ms", "nearmem", "make"), m["make"]/m["nearmem"], 8)
+	check(a.Close())
+}
+
+func load() {
+	f := must(os.CreateTemp("", "bench"))
+	defer os.Remove(f.Name())
+	must(io.CopyBuffer(struct{ io.Writer }{f}, io.LimitReader(rand.NewChaCha8([32]byte{}), units.GiB), make([]byte, 4*units.MiB)))
+	check(f.Sync())
+	a := must(alloc.New(alloc.Options{}))
+	commit := func(copies int) func() {
+		plan := shard.NewPlan(a, a.Machine().Domains(topology.ByNode))
+		for range copies {
+			plan.Add(shard.Tensor{From: f, Rows: units.GiB / 4096, RowBytes: 4096})
+		}
+		check(plan.Commit(context.Background()))
+		return func() { check(plan.Close()) }
+	}
+	m := race(9, cold("nearmem", func() func() { return commit(1) }), cold("os.ReadFile", func() func() {
+		escaped = must(os.ReadFile(f.Name()))
+		return forget
+	}))
+	atLeast("load a cached 1 GiB file", figures(m, "ms", "nearmem", "os.ReadFile"), m["os.ReadFile"]/m["nearmem"], 5)
+
+	// The longest collection during a load, less the longest without one.
+	longest := func(during func()) (ms float64) {
+		var over atomic.Bool
+		var wg sync.WaitGroup
+		wg.Go(func() {
+			for ; !over.Load(); time.Sleep(5 * time.Millisecond) {
+				ms = max(ms, nanoseconds(runtime.GC)/1e6)
+			}
+		})
+		during()
+		over.Store(true)
+		wg.Wait()
+		return ms
+	}
+	m = race(5, runner{"idle", func() float64 { return longest(func() { time.Sleep(time.Second) }) }}, runner{"loading", func() float64 {
+		var undo func()
+		defer func() { undo() }()
+		return longest(func() { undo = commit(4) })
+	}})
+	atMost("GC delay in a 4 GiB load, ms", figures(m, "ms for the longest collection", "loading", "idle"), m["loading"]-m["idle"], 20)
+	check(a.Close())
+}
+
+func barriers() {
+	machine := must(topology.Probe())
+	rounds := func(workers int, work func(worker int)) map[string]float64 {
+		t := must(team.New(machine, team.Options{Workers: workers}))
+		defer t.Close()
+		return race(15, perOp("team", 1, func(times int) {
+			check(t.Run(func(k *team.Worker) {
+				for range times {
+					work(k.ID())
+					k.Barrier()
+				}
+			}))
+		}), perOp("WaitGroup", 1, func(times int) {
+			for range times {
+				var wg sync.WaitGroup
+				for i := range workers {
+					wg.Go(func() { work(i) })
+				}
+				wg.Wait()
+			}
+		}))
+	}
+	cores := machine.Workers()
+	m := rounds(cores, func(int) {})
+	atMost(fmt.Sprintf("barrier, %d workers", cores), figures(m, "ns", "team", "WaitGroup"), m["team"]/m["WaitGroup"], 1)
+
+	// A round is one operator of a small model: a 4 MiB matrix times a vector.
+	const rows, cols = 1024, 1024
+	w, x, y := make([]byte, 4*rows*cols), make([]float32, cols), make([]float32, rows)
+	clear(w)
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	for _, c := range [][2]int{{4 * cores, cores}, {cores, max(cores/2, 1)}, {4 * cores, 4 * cores}} {
+		workers := c[0]
+		runtime.GOMAXPROCS(c[1])
+		m := rounds(workers, func(i int) {
+			lo, hi := rows*i/workers, rows*(i+1)/workers
+			kernel.MatVec(y[lo:hi], w[4*cols*lo:], 4*cols, x)
+		})
+		atMost(fmt.Sprintf("round, %d workers, GOMAXPROCS %d", workers, c[1]), figures(m, "ns", "team", "WaitGroup"), m["team"]/m["WaitGroup"], 3)
+	}
+}

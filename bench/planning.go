@@ -1,0 +1,120 @@
+//go:build linux && cgo
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"math"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/alloc/pack"
+	"github.com/nearmem/nearmem/alloc/pool"
+	"github.com/nearmem/nearmem/internal/traces"
+	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/numa"
+)
+
+// offsetsOnly returns a pool over storage that has no memory behind it.
+func offsetsOnly(o pool.Options) *pool.Pool[int] {
+	return must(pool.New(pool.Storage[int]{Alloc: func(pool.Request) (int, error) { return 0, nil }, Free: func(int) error { return nil }}, o))
+}
+
+func eachTrace(f func(name string, trace []traces.Buffer)) {
+	paths := must(filepath.Glob(filepath.Join(*shared, "traces", "*.csv*")))
+	if len(paths) == 0 {
+		log.Fatalf("bench: no traces in %s", *shared)
+	}
+	for _, path := range paths {
+		name, _, _ := strings.Cut(filepath.Base(path), ".csv")
+		f(name, must(traces.Read(path)))
+	}
+}
+
+func geometricMean(values []float64) (mean float64) {
+	for _, v := range values {
+		mean += math.Log(v) / float64(len(values))
+	}
+	return math.Exp(mean)
+}
+
+func replayTraces() {
+	var ratios []float64
+	eachTrace(func(name string, trace []traces.Buffer) {
+		p := offsetsOnly(pool.Options{NoClasses: true, ChunkSize: 1 << 50})
+		live, high := make([]pool.Slice[int], len(trace)), int64(0)
+		peak := traces.Replay(trace, func(i int) {
+			live[i] = must(p.Alloc(trace[i].Size))
+			_, off, n := live[i].Range()
+			high = max(high, off+units.RoundUp(n, 64))
+		}, func(i int) { check(live[i].Free()) })
+		ratios = append(ratios, float64(high)/float64(peak))
+		if !strings.HasPrefix(name, "torch_") {
+			return
+		}
+		a, blocks := must(alloc.New(alloc.Options{})), make([]alloc.Block, len(trace))
+		traces.Replay(trace, func(i int) { blocks[i] = must(a.Alloc(int(trace[i].Size))) }, func(i int) { check(blocks[i].Free()) })
+		resident := max(must(must(a.Heap(numa.Policy{})).Usage()).Resident, a.Stats().Peak)
+		atMost(name, fmt.Sprintf("resident %s, peak live %s; the ratio is less 8 MiB", units.Bytes(resident), units.Bytes(peak)),
+			float64(resident-8*units.MiB)/float64(peak), 1.25)
+		check(a.Close())
+	})
+	atMost("traces online, one range", "high water over peak live, geometric mean", geometricMean(ratios), 1.22)
+}
+
+func packTraces() {
+	ratios, slowest := map[bool][]float64{}, 0.0
+	eachTrace(func(name string, trace []traces.Buffer) {
+		buffers := make([]pack.Buffer, len(trace))
+		for i, b := range trace {
+			buffers[i] = pack.Buffer(b)
+		}
+		var plan pack.Plan
+		slowest = max(slowest, nanoseconds(func() { plan = must(pack.Solve(context.Background(), buffers, pack.Options{})) }))
+		hard := strings.HasPrefix(name, "minimalloc_")
+		ratios[hard] = append(ratios[hard], float64(plan.Size)/float64(plan.LowerBound))
+	})
+	atMost("pack, graphs", "size over peak live, geometric mean", geometricMean(ratios[false]), 1.005)
+	atMost("pack, minimalloc", "size over peak live, geometric mean", geometricMean(ratios[true]), 1.08)
+	atMost("pack, slowest trace", "seconds", slowest/1e9, 2)
+}
+
+// scale compares a pool that holds little with one that holds 10 million slices
+// in 10,000 chunks. Alternating sizes keep the large slices out of the caches.
+func scale() {
+	measure := func(slicesLive int) (p *pool.Pool[int], pause float64) {
+		p = offsetsOnly(pool.Options{ChunkSize: 64 * units.KiB})
+		for range slicesLive {
+			must(p.Alloc(64))
+		}
+		var pauses []float64
+		for range 21 {
+			var stats runtime.MemStats
+			runtime.GC()
+			runtime.ReadMemStats(&stats)
+			pauses = append(pauses, float64(stats.PauseNs[(stats.NumGC+255)%256]))
+		}
+		slices.Sort(pauses)
+		return p, pauses[10] / 1e3
+	}
+	few, fewPause := measure(1000)
+	many, manyPause := measure(10_240_000)
+	work := func(p *pool.Pool[int]) func(int) {
+		return func(times int) {
+			for range times {
+				for _, n := range [...]int64{64, 40_000, 50_000} {
+					check(must(p.Alloc(n)).Free())
+				}
+			}
+		}
+	}
+	m := race(31, perOp("few", 1, work(few)), perOp("many", 1, work(many)))
+	s := many.Stats().Total
+	note(fmt.Sprintf("%d slices, %d chunks", s.Slices, s.Chunks), figures(m, "ns for three pairs", "few", "many"))
+	note("  GC pause", fmt.Sprintf("few %.0f, many %.0f µs", fewPause, manyPause))
+}
