@@ -70,7 +70,8 @@ type Options struct {
 
 // An Allocator owns a set of heaps. It is safe for concurrent use.
 type Allocator struct {
-	only   *Heap // the default heap, where there is no choice of node
+	only   *Heap              // the default heap, where there is no choice of node
+	pool   *pool.Pool[*chunk] // its pool, one load nearer
 	locals *locals
 
 	opt     Options
@@ -107,11 +108,11 @@ func New(o Options) (*Allocator, error) {
 
 // Alloc returns a block of n bytes on the caller's node. Its contents are unspecified.
 func (a *Allocator) Alloc(n int) (Block, error) {
-	h := a.only
-	if h == nil {
-		h = a.locals.heap(n)
+	p := a.pool
+	if p == nil {
+		p = a.locals.heap(n).pool
 	}
-	s, err := h.pool.Alloc(int64(n))
+	s, err := p.Alloc(int64(n))
 	return Block{s}, err
 }
 

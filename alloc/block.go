@@ -102,7 +102,7 @@ func (h *Heap) chunkAt(mem []byte) *chunk {
 }
 
 // A Cache is one worker's own stock of a heap's free blocks, and the fastest way
-// to allocate. It holds up to 256 KiB of each size class and the last four
+// to allocate. It holds up to 256 KiB of each size class and up to 16
 // larger blocks, and the heap empties it when memory runs short or stays idle.
 //
 // Only one goroutine at a time may use a Cache. Its blocks may be freed anywhere.

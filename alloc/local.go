@@ -40,9 +40,12 @@ func (a *Allocator) makeDefaultHeaps() error {
 		return h, nil
 	}
 	first, err := heapOn(m.LocalNode(m.AllowedCPUs.First()))
-	if err != nil || !a.binding || m.MemoryNodes().Len() == 1 {
-		a.only = first
+	if err != nil {
 		return err
+	}
+	if !a.binding || m.MemoryNodes().Len() == 1 {
+		a.only, a.pool = first, first.pool
+		return nil
 	}
 	l := &locals{heaps: make([]*Heap, m.Nodes[len(m.Nodes)-1].ID+1), node: sys.FastNode()}
 	l.epoch.Store(1)

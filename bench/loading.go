@@ -22,10 +22,12 @@ import (
 	"github.com/nearmem/nearmem/topology"
 )
 
-// cold times f in milliseconds, and then gives Go's memory back, so that every
-// run starts from none.
+// cold times f in milliseconds, from a process that holds no memory. An untimed
+// run goes first: a hypervisor takes back pages that stay free for a second or
+// two, and its faults would swamp the kernel's.
 func cold(name string, f func() (undo func())) runner {
 	return runner{name, func() float64 {
+		f()()
 		var undo func()
 		ns := nanoseconds(func() { undo = f() })
 		undo()
@@ -40,7 +42,7 @@ func forget() {
 
 func ready() {
 	a := must(alloc.New(alloc.Options{}))
-	m := race(9, cold("nearmem", func() func() {
+	m := race(5, cold("nearmem", func() func() {
 		b := must(a.Alloc(units.GiB))
 		return func() { check(b.Free()); must(a.Trim()) }
 	}), cold("make", func() func() {
@@ -68,7 +70,7 @@ func load() {
 		check(plan.Commit(context.Background()))
 		return func() { check(plan.Close()) }
 	}
-	m := race(9, cold("nearmem", func() func() { return commit(1) }), cold("os.ReadFile", func() func() {
+	m := race(5, cold("nearmem", func() func() { return commit(1) }), cold("os.ReadFile", func() func() {
 		escaped = must(os.ReadFile(f.Name()))
 		return forget
 	}))

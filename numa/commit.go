@@ -121,7 +121,9 @@ func (c *commit) placeNear(b []byte, pages mmap.Pages, node int) error {
 }
 
 // unavailable reports whether a node is full, or has left the cpuset.
-func unavailable(err error) bool { return errors.Is(err, ErrNoMemory) || errors.Is(err, sys.ErrNodeGone) }
+func unavailable(err error) bool {
+	return errors.Is(err, ErrNoMemory) || errors.Is(err, sys.ErrNodeGone)
+}
 
 // spillOrder returns the other nodes that serve some CPU, nearest first.
 func spillOrder(m *topology.Machine, from int) []int {

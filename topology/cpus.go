@@ -71,7 +71,13 @@ func (p *prober) siblings(what, idFile string, names ...string) []Set {
 			continue
 		}
 		dir := cpuDir(cpu) + "/topology"
-		set, ok := p.set(dir, names...)
+		var set Set
+		ok := false
+		for i := 0; i < len(names) && !ok; i++ {
+			if set, ok = p.set(dir, names[i]); ok { // The next CPU most likely has the same file.
+				names[0], names[i] = names[i], names[0]
+			}
+		}
 		if ok && !set.Has(cpu) {
 			p.warn("some CPUs are not among their own %s siblings; ignoring those sets", what)
 		} else if !ok {

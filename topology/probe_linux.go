@@ -1,5 +1,5 @@
 package topology
 
-import "os"
+import "github.com/nearmem/nearmem/internal/sys"
 
-func probeSystem() (*Machine, error) { return ProbeFS(os.DirFS("/")) }
+func probeSystem() (*Machine, error) { return ProbeFS(sys.DirFS("/")) }

@@ -22,6 +22,40 @@ func (p *Pool[C]) AllocWith(r Request) (Slice[C], error) {
 	return p.allocSlow(nil, &r)
 }
 
+// allocPlain follows a miss in a cache. It is allocSlow with a short cut for the
+// commonest miss: a large slice out of memory that is at hand.
+func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
+	if n >= int64(p.classLimit) && n <= maxSize && p.opt.MaxIdle == 0 && !p.opt.Debug {
+		size := p.round(n)
+		p.mu.Lock()
+		if !p.closed {
+			if b := p.carveAtHand(c, size, p.alignment(size, 0)); b != 0 {
+				e := p.extentOf(b)
+				s := p.hand(p.newSingle(&e), n)
+				p.mu.Unlock()
+				return s, nil
+			}
+		}
+		p.mu.Unlock()
+	}
+	return p.allocSlow(c, &Request{Size: n})
+}
+
+func (p *Pool[C]) newSingle(e *extent[C]) ref[C] {
+	s, u := p.newSpan(single, e), p.usage(e.chunk)
+	u.Slices++
+	u.InUse += e.size
+	return ref[C]{s, &s.one[0]}
+}
+
+// hand makes a slot a live slice of n bytes.
+func (p *Pool[C]) hand(r ref[C], n int64) Slice[C] {
+	r.slot.size = n
+	p.usage(r.span.chunk).Requested += n
+	p.allocs[sizeBucket(r.span.size)]++
+	return Slice[C]{r, r.slot.state.Load()}
+}
+
 func (p *Pool[C]) allocSlow(c *Cache[C], r *Request) (Slice[C], error) {
 	var err error
 	switch {
@@ -78,22 +112,15 @@ func (p *Pool[C]) allocLocked(c *Cache[C], r *Request) (s Slice[C], fresh interv
 			e, err = p.carve(c, size, r.Align)
 		}
 		if err == nil {
-			s.span = p.newSpan(single, e)
-			s.slot, fresh = &s.span.one[0], e.fresh
-			p.usage(s.span.chunk).Slices++
-			p.usage(s.span.chunk).InUse += e.size
+			s.ref, fresh = p.newSingle(&e), e.fresh
 		}
 	}
 	if err != nil {
 		return s, fresh, err
 	}
 
-	s.slot.size, s.gen = r.Size, s.slot.state.Load()
-	p.usage(s.span.chunk).Requested += r.Size
-	bucket := sizeBucket(s.span.size)
-	p.allocs[bucket]++
-	if e.missed {
-		p.misses[bucket]++
+	if s = p.hand(s.ref, r.Size); e.missed {
+		p.misses[sizeBucket(s.span.size)]++
 	}
 	// A cache takes any single slot that has no note for a reusable large one.
 	uncached := s.span.class == single && (direct || small || p.opt.MaxIdle != 0)
@@ -126,7 +153,7 @@ func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err
 		if err != nil {
 			return r, false, err
 		}
-		p.newSpan(class, e)
+		p.newSpan(class, &e)
 		missed = e.missed
 	}
 }

@@ -8,22 +8,20 @@ import (
 )
 
 // A Cache is one goroutine's own stock of free slices, which saves it the cost
-// of finding its P's. It holds up to 256 KiB of each size class and the last
-// few larger slices. The pool empties it when memory runs short or stays idle.
+// of finding its P's. It holds up to 256 KiB of each size class, and up to 16
+// larger slices until it is next asked for one of another size. The pool empties
+// it when memory runs short or stays idle.
 //
 // Only one goroutine at a time may use a Cache. Its slices are the pool's, and
 // may be freed anywhere.
 type Cache[C comparable] struct {
-	_    [64]byte
-	gate percpu.Gate // guards everything below but pool and closed
-	pool *Pool[C]
-	bins []bin[C]
-
+	_         [64]byte
+	gate      percpu.Gate // guards everything below but pool and closed
+	pool      *Pool[C]
 	requested int64 // allocated less freed here, so it may be negative
 
-	large       [4]ref[C]
-	nLarge      int
-	largeAllocs [64]int64 // by sizeBucket
+	bins         [single + 1]bin[C]
+	singleAllocs [64]int64 // by sizeBucket
 
 	closed bool // under the pool's lock
 	_      [64]byte
@@ -33,8 +31,13 @@ type Cache[C comparable] struct {
 type bin[C comparable] struct {
 	n      int
 	allocs int64
-	refs   []ref[C]
+	refs   []ref[C] // made on first use
 }
+
+const (
+	cachedSingles  = 16
+	pendingSingles = 1024
+)
 
 func sizeBucket(size int64) int { return bits.Len64(uint64(size-1)) & 63 }
 
@@ -46,7 +49,7 @@ func (p *Pool[C]) NewCache() *Cache[C] {
 }
 
 func (p *Pool[C]) newCache() *Cache[C] {
-	c := &Cache[C]{pool: p, bins: make([]bin[C], len(p.classes))}
+	c := &Cache[C]{pool: p}
 	p.caches = append(p.caches, c)
 	return c
 }
@@ -71,28 +74,22 @@ func (c *Cache[C]) Close() {
 
 // Alloc returns a slice of n bytes with unspecified contents.
 func (p *Pool[C]) Alloc(n int64) (Slice[C], error) {
-	id := percpu.Pin()
-	if shards := *p.shards.Load(); uint(id) < uint(len(shards)) {
-		if c := shards[id]; c.gate.Enter() {
-			var r ref[C]
-			if uint64(n) < p.classLimit {
-				r = c.bins[p.classFor(n)].pop()
-			} else {
-				r = c.popLarge(p.round(n))
-			}
-			if r.slot != nil {
-				r.slot.size = n
-				c.requested += n
-				s := Slice[C]{r, r.slot.state.Load()}
-				c.gate.Leave()
-				percpu.Unpin()
-				return s, nil
-			}
-			c.gate.Leave()
+	if c := p.shard(percpu.Pin()); c != nil && c.gate.Enter() {
+		var r ref[C]
+		if uint64(n) < p.classLimit {
+			r = c.bins[p.classFor(n)].pop()
+		} else {
+			r = c.popSingle(p.round(n))
 		}
+		if r.slot != nil {
+			s := c.hand(r, n)
+			c.leave()
+			return s, nil
+		}
+		c.gate.Leave()
 	}
 	percpu.Unpin()
-	return p.allocSlow(nil, &Request{Size: n})
+	return p.allocPlain(nil, n)
 }
 
 // Alloc is [Pool.Alloc] from the cache's own stock.
@@ -103,18 +100,16 @@ func (c *Cache[C]) Alloc(n int64) (Slice[C], error) {
 		if uint64(n) < p.classLimit {
 			r = c.bins[p.classFor(n)].pop()
 		} else {
-			r = c.popLarge(p.round(n))
+			r = c.popSingle(p.round(n))
 		}
 		if r.slot != nil {
-			r.slot.size = n
-			c.requested += n
-			s := Slice[C]{r, r.slot.state.Load()}
+			s := c.hand(r, n)
 			c.gate.Leave()
 			return s, nil
 		}
 		c.gate.Leave()
 	}
-	return p.allocSlow(c, &Request{Size: n})
+	return p.allocPlain(c, n)
 }
 
 // Free ends the slice. Its memory is reused once every [Hold] on it is released.
@@ -122,26 +117,17 @@ func (s Slice[C]) Free() error {
 	if s.span == nil {
 		return errZeroSlice
 	}
-	p := s.span.pool
 	id := percpu.Pin()
-	if shards := *p.shards.Load(); uint(id) < uint(len(shards)) {
-		if c := shards[id]; c.gate.Enter() {
-			// The swap is the one atomic instruction of an Alloc and Free. It is
-			// what lets only one of two racing frees win.
-			if n, refs := c.stack(s.span.class); *n < len(refs) && s.slot.state.CompareAndSwap(s.gen, s.gen+generation) {
-				refs[*n] = s.ref
-				*n++
-				c.requested -= s.slot.size
-				s.slot.size = unused
-				c.gate.Leave()
-				percpu.Unpin()
-				return nil
-			}
+	if c := s.span.pool.shard(id); c != nil && c.gate.Enter() {
+		if c.push(s) {
 			c.gate.Leave()
+			percpu.Unpin()
+			return nil
 		}
+		c.gate.Leave()
 	}
 	percpu.Unpin()
-	return p.freeSlow(nil, s)
+	return s.span.pool.freeSlow(nil, s)
 }
 
 // Free is [Slice.Free] into the cache's own stock. A slice of another pool goes
@@ -151,11 +137,7 @@ func (c *Cache[C]) Free(s Slice[C]) error {
 		return s.Free()
 	}
 	if c.gate.Enter() {
-		if n, refs := c.stack(s.span.class); *n < len(refs) && s.slot.state.CompareAndSwap(s.gen, s.gen+generation) {
-			refs[*n] = s.ref
-			*n++
-			c.requested -= s.slot.size
-			s.slot.size = unused
+		if c.push(s) {
 			c.gate.Leave()
 			return nil
 		}
@@ -164,13 +146,32 @@ func (c *Cache[C]) Free(s Slice[C]) error {
 	return c.pool.freeSlow(c, s)
 }
 
-// stack returns where the cache keeps slots of a class, and how many it has.
-func (c *Cache[C]) stack(class int) (*int, []ref[C]) {
-	if uint(class) < uint(len(c.bins)) {
-		b := &c.bins[class]
-		return &b.n, b.refs
+func (p *Pool[C]) shard(id int) *Cache[C] {
+	if uint(id) < uint(len(p.shards)) {
+		return p.shards[id].Load()
 	}
-	return &c.nLarge, c.large[:]
+	return nil
+}
+
+func (c *Cache[C]) hand(r ref[C], n int64) Slice[C] {
+	r.slot.size = n
+	c.requested += n
+	return Slice[C]{r, r.slot.state.Load()}
+}
+
+// push frees s into its bin, unless the bin is full or s is stale or has a note.
+func (c *Cache[C]) push(s Slice[C]) bool {
+	b := &c.bins[s.span.class&single]
+	// The swap is the one atomic instruction of an Alloc and Free. It is what
+	// lets only one of two racing frees win.
+	if b.n >= len(b.refs) || !s.slot.state.CompareAndSwap(s.gen, s.gen+generation) {
+		return false
+	}
+	b.refs[b.n] = s.ref
+	b.n++
+	c.requested -= s.slot.size
+	s.slot.size = unused
+	return true
 }
 
 func (b *bin[C]) pop() ref[C] {
@@ -182,13 +183,14 @@ func (b *bin[C]) pop() ref[C] {
 	return ref[C]{}
 }
 
-// popLarge takes the last freed single slot, if it has exactly the given size.
+// popSingle takes the last freed single slot, if it has exactly the given size.
 // Only that one is tried: reusing an older one would get in the way of merging.
-func (c *Cache[C]) popLarge(size int64) ref[C] {
-	if i := c.nLarge - 1; uint(i) < uint(len(c.large)) && c.large[i].span.size == size {
-		c.nLarge = i
-		c.largeAllocs[sizeBucket(size)]++
-		return c.large[i]
+func (c *Cache[C]) popSingle(size int64) ref[C] {
+	b := &c.bins[single]
+	if i := b.n - 1; uint(i) < uint(len(b.refs)) && b.refs[i].span.size == size {
+		b.n = i
+		c.singleAllocs[sizeBucket(size)]++
+		return b.refs[i]
 	}
 	return ref[C]{}
 }
@@ -199,20 +201,24 @@ func (p *Pool[C]) enter(c *Cache[C]) *Cache[C] {
 	p.arm() // An open cache can take in idle memory unseen.
 	id := percpu.Pin()
 	if c == nil || c.closed {
-		shards := *p.shards.Load()
-		if id >= len(shards) {
-			grown := slices.Clone(shards)
-			for id >= len(grown) {
-				grown = append(grown, p.newCache())
-			}
-			p.shards.Store(&grown)
-			shards = grown
+		if c = p.shard(id); c == nil {
+			c = p.newShard(id)
 		}
-		c = shards[id]
 	}
 	c.gate.Open()
 	c.gate.Enter()
 	return c
+}
+
+func (p *Pool[C]) newShard(id int) *Cache[C] {
+	if id < len(p.shards) {
+		p.shards[id].Store(p.newCache())
+		return p.shards[id].Load()
+	}
+	if p.common == nil {
+		p.common = p.newCache()
+	}
+	return p.common
 }
 
 func (c *Cache[C]) leave() {
@@ -220,35 +226,55 @@ func (c *Cache[C]) leave() {
 	percpu.Unpin()
 }
 
-// bin returns a bin with its stack made. Most caches use few classes.
+// bin returns a bin with its stack made.
 func (c *Cache[C]) bin(class int) *bin[C] {
 	b := &c.bins[class]
 	if b.refs == nil {
+		n := cachedSingles
+		if class != single {
+			n = c.pool.classes[class].cached
+		}
 		// Whole pairs of cache lines, so that no two Ps' stacks share one.
-		n := c.pool.classes[class].cached
 		b.refs = make([]ref[C], n, (n+7)&^7)
 	}
 	return b
 }
 
-// spill returns the older slots of a stack, keeping the given number.
-func (p *Pool[C]) spill(n *int, refs []ref[C], keep int) {
-	if old := *n - keep; old > 0 {
-		for _, r := range refs[:old] {
+// spill returns the older slots of a bin, keeping the given number.
+func (p *Pool[C]) spill(b *bin[C], keep int) {
+	if old := b.n - keep; old > 0 {
+		for _, r := range b.refs[:old] {
 			p.putSlot(r)
 		}
-		*n = copy(refs, refs[old:*n])
+		b.n = copy(b.refs, b.refs[old:b.n])
 	}
 }
 
-func (p *Pool[C]) flushLarge(c *Cache[C]) { p.spill(&c.nLarge, c.large[:], 0) }
+// makeRoom empties some of a full bin. Single slots are left for the next
+// allocation to merge: where one goroutine allocates and another frees, the
+// free lists then stay in one processor's cache.
+func (p *Pool[C]) makeRoom(b *bin[C], class int) {
+	if class != single {
+		p.spill(b, b.n/2)
+		return
+	}
+	p.pending, b.n = append(p.pending, b.refs...), 0
+	if len(p.pending) >= pendingSingles {
+		p.mergePending()
+	}
+}
+
+func (p *Pool[C]) mergePending() {
+	for _, r := range p.pending {
+		p.putSlot(r)
+	}
+	p.pending = p.pending[:0]
+}
 
 func (p *Pool[C]) flush(c *Cache[C]) {
-	p.flushLarge(c)
 	for i := range c.bins {
-		b := &c.bins[i]
-		p.spill(&b.n, b.refs, 0)
-		clear(b.refs) // Let go of the spans.
+		p.spill(&c.bins[i], 0)
+		clear(c.bins[i].refs) // Let go of the spans.
 	}
 }
 
@@ -265,17 +291,18 @@ func (p *Pool[C]) stopCaches() {
 			c.gate.Await()
 		}
 	}
+	p.mergePending()
 }
 
 // collect moves a stopped cache's counts to the pool.
 func (p *Pool[C]) collect(c *Cache[C]) {
 	p.pooled.Requested += c.requested
-	for i := range c.bins {
+	for i := range p.classes {
 		p.allocs[sizeBucket(p.classes[i].size)] += c.bins[i].allocs
 		c.bins[i].allocs = 0
 	}
-	for i, n := range c.largeAllocs {
+	for i, n := range c.singleAllocs {
 		p.allocs[i] += n
 	}
-	c.requested, c.largeAllocs = 0, [64]int64{}
+	c.requested, c.singleAllocs = 0, [64]int64{}
 }

@@ -39,21 +39,37 @@ type extent[C comparable] struct {
 
 // carve sets aside size bytes of a shared chunk. It may drop the lock.
 func (p *Pool[C]) carve(c *Cache[C], size, align int64) (extent[C], error) {
-	align = max(align, p.opt.Step)
-	if size >= p.opt.Quantum {
-		align = max(align, p.opt.Quantum)
-	}
-	// What this caller has just freed should merge before a place is chosen.
-	c = p.enter(c)
-	p.flushLarge(c)
-	c.leave()
-	if b := p.blocks.Alloc(size, align); b != 0 {
-		if e := p.claim(b); e.chunk.isBacked(e.off, size) {
-			return e, nil
-		}
-		p.unclaim(b)
+	align = p.alignment(size, align)
+	if b := p.carveAtHand(c, size, align); b != 0 {
+		return p.extentOf(b), nil
 	}
 	return p.carveFromStorage(size, align)
+}
+
+func (p *Pool[C]) alignment(size, asked int64) int64 {
+	if size >= p.opt.Quantum {
+		return max(asked, p.opt.Quantum)
+	}
+	return max(asked, p.opt.Step)
+}
+
+// carveAtHand claims a block that needs nothing from storage, or none.
+func (p *Pool[C]) carveAtHand(c *Cache[C], size, align int64) tlsf.Block {
+	// What has just been freed should merge before a place is chosen.
+	c = p.enter(c)
+	p.spill(&c.bins[single], 0)
+	c.leave()
+	p.mergePending()
+	b := p.blocks.Alloc(size, align)
+	if b == 0 {
+		return 0
+	}
+	if region, off, _ := p.blocks.Range(b); !p.chunks[region].isBacked(off, size) {
+		p.blocks.Free(b)
+		return 0
+	}
+	p.carved += size
+	return b
 }
 
 func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
@@ -61,7 +77,7 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 		// Nothing is taken from storage while other Ps sit on large slices.
 		p.stopCaches()
 		for _, c := range p.caches {
-			p.flushLarge(c)
+			p.spill(&c.bins[single], 0)
 		}
 		var b tlsf.Block
 		// On the last try, a chunk of the exact size may fit where whole units do not.
@@ -76,7 +92,8 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 			}
 			b = p.blocks.Take(added.first, size, align)
 		}
-		e := p.claim(b)
+		e := p.extentOf(b)
+		p.carved += size
 		e.missed = added != nil
 		if err := p.commit(&e); err != nil {
 			if p.unclaim(b); added != nil && p.isEmpty(added) {
@@ -89,10 +106,7 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 }
 
 func (p *Pool[C]) carveDedicated(r Request) (extent[C], error) {
-	r.Align = max(r.Align, p.opt.Step)
-	if r.Size >= p.opt.Quantum {
-		r.Align = max(r.Align, p.opt.Quantum)
-	}
+	r.Align = p.alignment(r.Size, r.Align)
 	var failure error
 	return p.persist(func(lastTry bool) (extent[C], error) {
 		if lastTry {
@@ -250,14 +264,12 @@ func (p *Pool[C]) checkLimit(n int64) error {
 	return nil
 }
 
-// claim counts a block that TLSF has just handed out.
-func (p *Pool[C]) claim(b tlsf.Block) extent[C] {
+func (p *Pool[C]) extentOf(b tlsf.Block) extent[C] {
 	region, off, size := p.blocks.Range(b)
-	p.carved += size
 	return extent[C]{chunk: p.chunks[region], block: b, off: off, size: size}
 }
 
-// unclaim undoes claim, and gives the free block that b became part of.
+// unclaim returns a block that was set aside, and gives the free block that b became part of.
 func (p *Pool[C]) unclaim(b tlsf.Block) tlsf.Block {
 	_, _, size := p.blocks.Range(b)
 	p.carved -= size

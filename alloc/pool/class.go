@@ -18,6 +18,7 @@ type slot struct {
 	state atomic.Uint64
 	size  int64 // as requested, or unused
 	off   int64
+	_     int64
 }
 
 const (
@@ -37,12 +38,16 @@ type span[C comparable] struct {
 	chunk  *chunk[C]
 	block  tlsf.Block // none in a dedicated chunk
 	slots  []slot
+	spread uint8    // slot i is slots[i<<spread]
 	free   []uint16 // slots that are neither live nor cached
 	listed int      // index in its class's partial list
-	one    [1]slot  // the slots of a single span
+	_      [64]byte
+	one    [1]slot // the slots of a single span
+	_      [64]byte
 }
 
-const single = -1
+// single is the class of a span with one slot, and one more than the last real class.
+const single = 63
 
 // A ref is a slot and the span that it is in.
 type ref[C comparable] struct {
@@ -71,8 +76,8 @@ func (p *Pool[C]) makeClasses() error {
 		return nil
 	}
 	sizes := slices.Clone(o.Classes)
-	if len(sizes) > 255 || slices.ContainsFunc(sizes, func(n int64) bool { return n <= 0 || n > units.MiB }) {
-		return fmt.Errorf("pool: %w: there may be 255 classes, from 1 byte to 1 MiB", ErrInvalid)
+	if len(sizes) > single || slices.ContainsFunc(sizes, func(n int64) bool { return n <= 0 || n > units.MiB }) {
+		return fmt.Errorf("pool: %w: there may be 63 classes, from 1 byte to 1 MiB", ErrInvalid)
 	}
 	if len(sizes) == 0 {
 		for n := o.Step; n <= 32*units.KiB; n += max(o.Step, 1<<bits.Len64(uint64(n))/8) {
@@ -107,11 +112,11 @@ func (p *Pool[C]) round(n int64) int64 {
 
 // classFor returns the class of a size below classLimit.
 func (p *Pool[C]) classFor(n int64) int {
-	return int(p.classOf[(n+p.opt.Step-1)>>(p.stepShift&63)])
+	return int(p.classOf[(n+p.opt.Step-1)>>(p.stepShift&63)]) & single
 }
 
 // newSpan turns an extent into a span of the given class, or a single one.
-func (p *Pool[C]) newSpan(class int, e extent[C]) *span[C] {
+func (p *Pool[C]) newSpan(class int, e *extent[C]) *span[C] {
 	spare, size, slots := &p.spare, e.size, 1
 	if class != single {
 		c := &p.classes[class]
@@ -123,12 +128,17 @@ func (p *Pool[C]) newSpan(class int, e extent[C]) *span[C] {
 	} else {
 		s = &span[C]{pool: p, class: class}
 		if s.slots = s.one[:]; class != single {
-			s.slots, s.free = make([]slot, slots), make([]uint16, slots)
+			// Two Ps whose slots share a cache line are six times slower. Only
+			// slices that are hardly larger than a line go without one each.
+			if size >= 512 {
+				s.spread = 1
+			}
+			s.slots, s.free = make([]slot, slots<<s.spread), make([]uint16, slots)
 		}
 	}
 	s.handle, s.chunk, s.block, s.size = e.chunk.handle, e.chunk, e.block, size
 	for i := range s.slots {
-		s.slots[i].size, s.slots[i].off = unused, e.off+int64(i)*size
+		s.slots[i].size, s.slots[i].off = unused, e.off+int64(i>>s.spread)*size
 	}
 	if e.block == 0 {
 		e.chunk.sole = s
@@ -172,7 +182,7 @@ func (c *class[C]) unlist(s *span[C]) {
 func (p *Pool[C]) takeSlot(c *class[C]) ref[C] {
 	s := c.partial[len(c.partial)-1]
 	n := len(s.free) - 1
-	r := ref[C]{s, &s.slots[s.free[n]]}
+	r := ref[C]{s, &s.slots[s.free[n]<<s.spread]}
 	if s.free = s.free[:n]; n == 0 {
 		c.unlist(s)
 	}
@@ -196,7 +206,7 @@ func (p *Pool[C]) putSlot(r ref[C]) {
 	}
 	s.free = append(s.free, uint16(uint32(r.slot.off-s.slots[0].off)/uint32(s.size)))
 	// A class keeps its last span, which it would otherwise make again at once.
-	if len(s.free) == len(s.slots) && (len(c.partial) > 1 || p.closed) {
+	if len(s.free) == c.slots && (len(c.partial) > 1 || p.closed) {
 		p.dropSpan(s)
 	}
 }
@@ -206,7 +216,7 @@ func (p *Pool[C]) dropEmptySpans() {
 	for i := range p.classes {
 		c := &p.classes[i]
 		for j := len(c.partial) - 1; j >= 0; j-- {
-			if s := c.partial[j]; len(s.free) == len(s.slots) {
+			if s := c.partial[j]; len(s.free) == c.slots {
 				p.dropSpan(s)
 			}
 		}

@@ -27,7 +27,7 @@ func (p *Pool[C]) Find(chunk C, off, n int64) (Info[C], bool) {
 			continue
 		}
 		for s := range p.spans(c) {
-			if i := (off - s.slots[0].off) / s.size; off >= s.slots[0].off && i < int64(len(s.slots)) {
+			if i := (off - s.slots[0].off) / s.size << s.spread; off >= s.slots[0].off && i < int64(len(s.slots)) {
 				slot := &s.slots[i]
 				if note := p.notes[slot]; !note.freed && off < slot.off+slot.size && n <= slot.off+slot.size-off {
 					return Info[C]{Slice[C]{ref[C]{s, slot}, slot.state.Load() &^ noted}, note.name, note.tag}, true

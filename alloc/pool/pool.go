@@ -85,7 +85,7 @@ type Options struct {
 	// default is the step.
 	Quantum int64
 
-	// Classes are the sizes that small requests round up to, at most 255 of them
+	// Classes are the sizes that small requests round up to, at most 63 of them
 	// and up to 1 MiB. By default there are four to each doubling up to 32 KiB.
 	Classes []int64
 
@@ -128,13 +128,14 @@ type Request struct {
 // A Pool hands out slices of its storage. It is safe for concurrent use.
 type Pool[C comparable] struct {
 	// The fast path reads these, and they rarely or never change.
-	shards     atomic.Pointer[[]*Cache[C]] // by P id; copied to grow
-	classOf    []uint8                     // by size in steps
-	classLimit uint64                      // sizes below it have a class
+	// The time goes in waiting for one load after another, so arrays are inline.
+	classOf    []uint8 // by size in steps
+	classLimit uint64  // sizes below it have a class
 	stepShift  uint8
 	opt        Options
 	storage    Storage[C]
 	parent     *Pool[C]
+	shards     [1024]atomic.Pointer[Cache[C]] // by P id
 	_          [128]byte
 
 	// storageMu is held around calls to storage, and is taken before mu. Chunks
@@ -151,6 +152,8 @@ type Pool[C comparable] struct {
 	classes []class[C]
 	spare   []*span[C] // unused spans of one slot
 	caches  []*Cache[C]
+	common  *Cache[C] // for Ps beyond the shards, which use it under the lock
+	pending []ref[C]  // free single slots that are yet to merge
 	notes   map[*slot]note
 	holds   map[uint64]struct{}
 	holdID  uint64
@@ -218,7 +221,6 @@ func newPool[C comparable](s Storage[C], o Options) (*Pool[C], error) {
 	}
 	o.ChunkSize = max(units.RoundDown(min(o.ChunkSize, s.MaxChunk), o.Quantum), o.Step)
 	p := &Pool[C]{opt: o, storage: s, notes: map[*slot]note{}, holds: map[uint64]struct{}{}}
-	p.shards.Store(new([]*Cache[C]))
 	if err := p.makeClasses(); err != nil {
 		return nil, err
 	}

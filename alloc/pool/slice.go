@@ -77,15 +77,12 @@ func (p *Pool[C]) recycle(c *Cache[C], r ref[C], cache bool) error {
 		p.putSlot(r)
 	default:
 		c = p.enter(c)
-		if s.class != single {
-			c.bin(s.class)
+		b := c.bin(s.class)
+		if b.n == len(b.refs) {
+			p.makeRoom(b, s.class)
 		}
-		n, refs := c.stack(s.class)
-		if *n == len(refs) {
-			p.spill(n, refs, len(refs)/2)
-		}
-		refs[*n] = r
-		*n++
+		b.refs[b.n] = r
+		b.n++
 		c.leave()
 	}
 	if p.shedDue {

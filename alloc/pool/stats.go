@@ -70,9 +70,8 @@ func (p *Pool[C]) Stats() Stats {
 	}
 	s := Stats{Pooled: p.pooled, Direct: p.direct, Limit: p.opt.Limit}
 	for _, c := range p.caches {
-		for class := single; class < len(c.bins); class++ {
-			n, refs := c.stack(class)
-			for _, r := range refs[:*n] {
+		for _, b := range c.bins {
+			for _, r := range b.refs[:b.n] {
 				s.Pooled.Slices--
 				s.Pooled.InUse -= r.span.size
 			}

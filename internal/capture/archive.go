@@ -14,6 +14,8 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
+
+	"github.com/nearmem/nearmem/internal/sys"
 )
 
 // versionFile marks a snapshot with the version of its format.
@@ -38,7 +40,7 @@ func Open(name string) (fs.FS, error) {
 	if info.IsDir() {
 		var top string
 		top, err = findTop(os.DirFS(name))
-		fsys = os.DirFS(filepath.Join(name, top))
+		fsys = sys.DirFS(filepath.Join(name, top))
 	} else {
 		fsys, err = Read(f)
 	}

@@ -113,7 +113,7 @@ func TestSnapshotKeepsLimitsAndNoNames(t *testing.T) {
 		"sys/devices/system/cpu/online": "0-3", "sys/class/dmi/id/product_serial": "secret", "proc/sys/kernel/hostname": "secret",
 		"proc/cpuinfo": "model name\t: Chip\nSerial\t: secret\n", "proc/self/status": "Name:\tsecret\nCpus_allowed_list:\t1-3\n",
 		"proc/self/numa_maps": "0040 default file=/home/secret\n", "proc/self/cgroup": "1:name=secret:/\n0::/secret.slice/secret job\n",
-		"proc/self/mountinfo": "1 1 0:1 / /home rw - nfs secret:/home rw\n" + `1 1 0:2 /secret.slice /mnt/secret\040job rw - cgroup2 secret rw,secret`,
+		"proc/self/mountinfo":               "1 1 0:1 / /home rw - nfs secret:/home rw\n" + `1 1 0:2 /secret.slice /mnt/secret\040job rw - cgroup2 secret rw,secret`,
 		"mnt/secret job/secret job/cpu.max": "250000 100000",
 	} {
 		require.NoError(t, tree.Write(name, text))

@@ -13,7 +13,9 @@ import (
 func Render(m *topology.Machine) (*Tree, error) {
 	t := NewTree()
 	var err error
-	write := func(value, name string, args ...any) { err = errors.Join(err, t.Write(fmt.Sprintf(name, args...), value+"\n")) }
+	write := func(value, name string, args ...any) {
+		err = errors.Join(err, t.Write(fmt.Sprintf(name, args...), value+"\n"))
+	}
 	perCPU := func(sets []topology.Set, name string, value func(i int) string) {
 		for i, s := range sets {
 			text := value(i)

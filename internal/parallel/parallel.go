@@ -45,6 +45,9 @@ func For(n int, job func(i int) error) error {
 					}
 					returned = true
 				}()
+				// Jobs are mostly long system calls, which keep their P from the
+				// garbage collector's workers until the runtime notices.
+				runtime.Gosched()
 			}
 		})
 	}

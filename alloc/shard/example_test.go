@@ -1,0 +1,68 @@
+package shard_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/alloc/shard"
+	"github.com/nearmem/nearmem/numa/team"
+	"github.com/nearmem/nearmem/topology"
+)
+
+// Under a column split every domain computes a partial result for every row.
+// The partial results are summed after a barrier.
+func Example_sumAColumnSplit() {
+	m, err := topology.Synthetic("node:2 core:2") // Or topology.Probe.
+	if err != nil {
+		log.Fatal(err)
+	}
+	a, err := alloc.New(alloc.Options{Machine: m})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer a.Close()
+	t, err := team.New(m, team.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer t.Close()
+
+	const rows, cols = 3, 8
+	plan := shard.NewPlan(a, t.Domains())
+	defer plan.Close()
+	w := plan.Add(shard.Tensor{
+		Rows: rows, RowBytes: cols, Layout: shard.SplitColumns, BlockBytes: 1,
+		Fill: func(row int, dst []byte) error {
+			for i := range dst {
+				dst[i] = byte(row + 1)
+			}
+			return nil
+		},
+	})
+	if err := plan.Commit(context.Background()); err != nil {
+		log.Fatal(err)
+	}
+
+	x := [cols]int{1, 2, 3, 4, 5, 6, 7, 8}
+	partial := make([][rows]int, len(t.Domains()))
+	var y [rows]int
+	err = t.Run(func(k *team.Worker) {
+		for part := range w.Parts(k) {
+			for row := part.Lo; row < part.Hi; row++ {
+				for i, v := range x[part.ColLo:part.ColHi] {
+					partial[k.Domain()][row] += v * int(part.Bytes[(row-part.Lo)*part.Stride+i])
+				}
+			}
+		}
+		k.Barrier()
+		for row, end := k.Slice(rows); row < end; row++ {
+			for d := range partial {
+				y[row] += partial[d][row]
+			}
+		}
+	})
+	fmt.Println(y, err)
+	// Output: [36 72 108] <nil>
+}
