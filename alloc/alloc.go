@@ -33,11 +33,11 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrNoMemory = errs.NoMemory // a node, the machine, a cgroup or a limit has no room
-	ErrInvalid  = errs.Invalid  // a size, alignment, type or node makes no sense
-	ErrClosed   = errs.Closed
-	ErrFreed    = errs.Freed  // a double, stale or zero-value Free
-	ErrLeaked   = errs.Leaked // Close found live blocks
+	ErrNoMemory = errs.ErrNoMemory // a node, the machine, a cgroup or a limit has no room
+	ErrInvalid  = errs.ErrInvalid  // a size, alignment, type or node makes no sense
+	ErrClosed   = errs.ErrClosed
+	ErrFreed    = errs.ErrFreed  // a double, stale or zero-value Free
+	ErrLeaked   = errs.ErrLeaked // Close found live blocks
 
 	// ErrCorrupt means that the checked mode found a write outside a live block.
 	ErrCorrupt = errors.New("memory corrupted")

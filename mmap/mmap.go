@@ -27,9 +27,9 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrNoMemory = errs.NoMemory // the system, a node, a pool or a limit has no room
-	ErrInvalid  = errs.Invalid  // a size, range, alignment or option makes no sense
-	ErrClosed   = errs.Closed
+	ErrNoMemory = errs.ErrNoMemory // the system, a node, a pool or a limit has no room
+	ErrInvalid  = errs.ErrInvalid  // a size, range, alignment or option makes no sense
+	ErrClosed   = errs.ErrClosed
 )
 
 // maxSize is beyond any address space, and keeps sums of sizes from overflowing.

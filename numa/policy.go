@@ -22,9 +22,9 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrNoMemory = errs.NoMemory // the node, the machine or the cgroup is full
-	ErrInvalid  = errs.Invalid  // a size or range makes no sense, or a node cannot be used
-	ErrClosed   = errs.Closed
+	ErrNoMemory = errs.ErrNoMemory // the node, the machine or the cgroup is full
+	ErrInvalid  = errs.ErrInvalid  // a size or range makes no sense, or a node cannot be used
+	ErrClosed   = errs.ErrClosed
 )
 
 // A Policy says where memory should lie. Policies are comparable. The zero

@@ -20,7 +20,7 @@ import (
 )
 
 // ErrInvalid matches the error for a buffer or an option that makes no sense.
-var ErrInvalid = errs.Invalid
+var ErrInvalid = errs.ErrInvalid
 
 // Limits on the input, which keep every sum in range.
 const (

@@ -28,11 +28,11 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrNoMemory = errs.NoMemory // storage or a limit has no room
-	ErrInvalid  = errs.Invalid  // a size, alignment or option makes no sense
-	ErrClosed   = errs.Closed
-	ErrFreed    = errs.Freed  // a double, stale or zero-value Free, Retain or Release
-	ErrLeaked   = errs.Leaked // Close found live slices
+	ErrNoMemory = errs.ErrNoMemory // storage or a limit has no room
+	ErrInvalid  = errs.ErrInvalid  // a size, alignment or option makes no sense
+	ErrClosed   = errs.ErrClosed
+	ErrFreed    = errs.ErrFreed  // a double, stale or zero-value Free, Retain or Release
+	ErrLeaked   = errs.ErrLeaked // Close found live slices
 )
 
 // maxSize is beyond any storage, and keeps sums of sizes from overflowing.

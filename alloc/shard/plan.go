@@ -32,9 +32,9 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrNoMemory = errs.NoMemory // the plan does not fit
-	ErrInvalid  = errs.Invalid
-	ErrClosed   = errs.Closed
+	ErrNoMemory = errs.ErrNoMemory // the plan does not fit
+	ErrInvalid  = errs.ErrInvalid
+	ErrClosed   = errs.ErrClosed
 )
 
 // maxSize bounds one tensor and one node's total, far above any memory.

@@ -6,9 +6,9 @@ import "errors"
 
 // Each is documented where it is exported.
 var (
-	NoMemory = errors.New("out of memory")
-	Invalid  = errors.New("invalid request")
-	Closed   = errors.New("already closed")
-	Freed    = errors.New("already freed")
-	Leaked   = errors.New("memory still in use")
+	ErrNoMemory = errors.New("out of memory")
+	ErrInvalid  = errors.New("invalid request")
+	ErrClosed   = errors.New("already closed")
+	ErrFreed    = errors.New("already freed")
+	ErrLeaked   = errors.New("memory still in use")
 )

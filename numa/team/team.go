@@ -27,8 +27,8 @@ import (
 // Errors to test for with [errors.Is]. Packages that export an error of the
 // same name export the same error.
 var (
-	ErrInvalid = errs.Invalid
-	ErrClosed  = errs.Closed
+	ErrInvalid = errs.ErrInvalid
+	ErrClosed  = errs.ErrClosed
 )
 
 // Pinning is how tightly workers are tied to CPUs.
