@@ -1,0 +1,162 @@
+// Package gputest simulates a GPU that is as strict as Vulkan allows, so that
+// code on top of package gpu can be tested on any machine.
+//
+// The simulator enforces its table's limits, keeps separate host and device
+// copies of memory that is not coherent, and runs commands only when someone
+// waits for them. A missing flush or wait therefore shows as wrong bytes. What
+// Vulkan forbids outright is collected for [Sim.Err]. Heaps of any size cost only
+// the pages that are touched.
+package gputest
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/nearmem/nearmem/gpu"
+	"github.com/nearmem/nearmem/gpu/internal/driver"
+)
+
+// A Sim controls and observes a simulated device. It is safe for concurrent use.
+type Sim struct {
+	table     Table
+	queueLock sync.Mutex
+
+	mu         sync.Mutex
+	handles    uint64
+	buffers    map[driver.Buffer]*buffer
+	memories   map[driver.Memory]*memory
+	semaphores map[driver.Semaphore]uint64
+	pending    []submission // oldest first
+	used       []int64      // by heap
+	budgets    []int64
+	faults     Faults
+	counts     Counts
+	closed     bool
+	broken     []error
+}
+
+// Faults are what a simulated device does wrong on purpose.
+type Faults struct {
+	NoMemory      bool // every allocation fails
+	RefuseImports bool
+	FailSubmits   bool // for lack of memory
+	Stall         bool // commands do not run
+	Lost          bool // for good
+}
+
+// Counts are the simulator's own books.
+type Counts struct {
+	Calls       int64 // into the driver
+	Allocations int64 // ever made
+	Live        int64 // allocations now
+	Peak        int64 // bytes allocated at once
+	Submits     int64
+	Copied      int64 // bytes, by the device
+}
+
+// New returns a simulated device and its controls.
+func New(t Table, o gpu.Options) (*gpu.Device, *Sim, error) {
+	if err := t.check(); err != nil {
+		return nil, nil, err
+	}
+	s := newSim(t)
+	t.Info.Handles = gpu.Handles{QueueLock: &s.queueLock}
+	d, err := gpu.New(simDriver{s}, t.Info, o)
+	return d, s, err
+}
+
+func newSim(t Table) *Sim {
+	if t.TypeBits == 0 {
+		t.TypeBits = math.MaxUint32 >> (32 - len(t.Info.Types))
+	}
+	s := &Sim{
+		table: t, buffers: map[driver.Buffer]*buffer{}, memories: map[driver.Memory]*memory{},
+		semaphores: map[driver.Semaphore]uint64{}, used: make([]int64, len(t.Info.Heaps)),
+	}
+	for _, h := range t.Info.Heaps {
+		s.budgets = append(s.budgets, h.Size/10*9)
+	}
+	return s
+}
+
+// Err returns the rules that have been broken so far, or nil.
+func (s *Sim) Err() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return errors.Join(s.broken...)
+}
+
+// Counts returns the simulator's books.
+func (s *Sim) Counts() Counts {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.counts
+	c.Live = int64(len(s.memories))
+	return c
+}
+
+// Inject replaces the faults. A lost device stays lost.
+func (s *Sim) Inject(f Faults) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if f.Lost = f.Lost || s.faults.Lost; f.Lost {
+		s.pending = nil
+	}
+	s.faults = f
+}
+
+// SetBudget changes a heap's budget, as another program's use of the GPU would.
+// It starts at 90% of the heap.
+func (s *Sim) SetBudget(heap int, bytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.budgets[heap] = bytes
+}
+
+// NewSemaphore returns a timeline semaphore at 0, for [gpu.Memory.FreeAfter].
+func (s *Sim) NewSemaphore() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.handles++
+	s.semaphores[driver.Semaphore(s.handles)] = 0
+	return s.handles
+}
+
+// Signal moves a semaphore on.
+func (s *Sim) Signal(semaphore, value uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if now, ok := s.semaphores[driver.Semaphore(semaphore)]; s.require(ok && value > now, "a semaphore must exist and only go forward") {
+		s.semaphores[driver.Semaphore(semaphore)] = value
+	}
+}
+
+// require records a broken rule, and returns whether the rule holds.
+func (s *Sim) require(holds bool, rule string) bool {
+	if !holds && len(s.broken) < 100 {
+		s.broken = append(s.broken, fmt.Errorf("gputest: %s", rule))
+	}
+	return holds
+}
+
+// errBroken is what a call returns if it is too wrong to carry out.
+var errBroken = errors.New("gputest: the call breaks a rule; see Sim.Err")
+
+// simDriver keeps the driver's methods out of Sim's exported ones.
+type simDriver struct{ *Sim }
+
+// enter starts a call into the driver, and returns what ends it.
+func (s simDriver) enter() func() {
+	s.mu.Lock()
+	s.counts.Calls++
+	s.require(!s.closed, "a closed device must not be used")
+	return s.mu.Unlock
+}
+
+func (s simDriver) Close() {
+	defer s.enter()()
+	s.require(len(s.buffers)+len(s.memories)+len(s.pending) == 0, "everything must be destroyed before the device")
+	s.closed = true
+}

@@ -1,0 +1,149 @@
+// Package vulkan opens a real [gpu.Device], or adopts an engine's own.
+//
+// The Vulkan loader is found at run time, without cgo, and version 1.1 is enough.
+// With no loader or no device every function returns an error that matches
+// [ErrNoDevice]. Importing this package makes a binary dynamically linked.
+package vulkan
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/nearmem/nearmem/gpu"
+)
+
+// ErrNoDevice means that there is no loader, no driver, or no device that matches.
+var ErrNoDevice = errors.New("no Vulkan device")
+
+// List describes the devices, discrete ones first.
+func List() ([]gpu.Info, error) {
+	in, err := newInstance(nil)
+	if err != nil {
+		return nil, fmt.Errorf("vulkan: %w", err)
+	}
+	defer in.destroy()
+	all, err := in.physicals()
+	if err != nil {
+		return nil, fmt.Errorf("vulkan: %w", err)
+	}
+	infos := make([]gpu.Info, len(all))
+	for i, p := range all {
+		infos[i] = p.info
+	}
+	return infos, nil
+}
+
+// Options choose and configure a device. The zero value opens the first.
+type Options struct {
+	gpu.Options
+
+	// Name keeps to the devices whose name contains it, in any case, and Index
+	// picks among those in the order of [List].
+	Name  string
+	Index int
+
+	// Validate, if set, turns on the Khronos validation layer with synchronisation
+	// validation, and is called with each error, on any thread.
+	Validate func(message string)
+}
+
+// Open makes an instance and a device with one compute queue, which end with the
+// [gpu.Device]. Their handles are in its [gpu.Info].
+func Open(o Options) (*gpu.Device, error) {
+	in, err := newInstance(o.Validate)
+	if err != nil {
+		return nil, fmt.Errorf("vulkan: %w", err)
+	}
+	var e Engine
+	p, err := in.choose(o)
+	if err == nil {
+		e, err = p.create()
+	}
+	if err != nil {
+		in.destroy()
+		return nil, fmt.Errorf("vulkan: %w", err)
+	}
+	return start(p, e, o.Options, func() {
+		in.proc("vkDestroyDevice").call(e.Device, 0)
+		in.destroy()
+	})
+}
+
+func (in *instance) choose(o Options) (*physical, error) {
+	all, err := in.physicals()
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	matching := slices.DeleteFunc(all, func(p *physical) bool {
+		names = append(names, p.info.Name)
+		return !strings.Contains(strings.ToLower(p.info.Name), strings.ToLower(strings.TrimSpace(o.Name)))
+	})
+	if o.Index < 0 || o.Index >= len(matching) {
+		return nil, fmt.Errorf("%w has index %d and a name with %q; the devices are %q", ErrNoDevice, o.Index, o.Name, names)
+	}
+	return matching[o.Index], nil
+}
+
+// An Engine is a device that the caller has created, and what it enabled there.
+type Engine struct {
+	// Handles must all be set, but for the lock if only this library uses the
+	// queue. The queue must be able to transfer.
+	gpu.Handles
+
+	// APIVersion is the instance's VkApplicationInfo.apiVersion. The default is 1.1.
+	APIVersion uint32
+
+	// Extensions are the enabled device extensions. VK_EXT_external_memory_host
+	// gives staging on the GPU's node, and VK_EXT_memory_budget real budgets.
+	Extensions []string
+
+	// The enabled features that give [gpu.Buffer.Address] and [gpu.Memory.FreeAfter].
+	BufferDeviceAddress, TimelineSemaphore bool
+
+	// OtherFamilies are the other queue families that use the buffers, which are
+	// then shared concurrently.
+	OtherFamilies []uint32
+
+	// GetInstanceProcAddr is the engine's vkGetInstanceProcAddr, if that is not the system loader's.
+	GetInstanceProcAddr uintptr
+}
+
+// Adopt puts a [gpu.Device] on an engine's own. The engine destroys its objects
+// only after that is closed and its buffers are freed.
+func Adopt(e Engine, o gpu.Options) (_ *gpu.Device, err error) {
+	if e.Instance == 0 || e.PhysicalDevice == 0 || e.Device == 0 || e.Queue == 0 {
+		return nil, fmt.Errorf("vulkan: adopt: %w: the instance, physical device, device and queue are all needed", gpu.ErrInvalid)
+	}
+	in := &instance{getProcAddr: proc(e.GetInstanceProcAddr), handle: e.Instance, version: cmp.Or(e.APIVersion, version11)}
+	if in.getProcAddr == 0 {
+		if in.getProcAddr, err = loader(); err != nil {
+			return nil, fmt.Errorf("vulkan: %w", err)
+		}
+	}
+	p, err := in.describe(e.PhysicalDevice)
+	if err == nil && p.api < version11 {
+		err = fmt.Errorf("%w: Vulkan 1.1 is needed", errors.ErrUnsupported)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("vulkan: adopt: %w", err)
+	}
+	return start(p, e, o, func() {})
+}
+
+// start calls end when the device is done with, also if that is at once.
+func start(p *physical, e Engine, o gpu.Options, end func()) (*gpu.Device, error) {
+	d := &device{Engine: e, end: end}
+	if err := d.init(p); err != nil {
+		d.Close()
+		return nil, fmt.Errorf("vulkan: %w", err)
+	}
+	info := p.info
+	if info.Handles = e.Handles; d.hostPointerProperties == 0 {
+		info.Limits.ImportAlign = 0
+	}
+	return gpu.New(d, info, o)
+}
