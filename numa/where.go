@@ -3,6 +3,9 @@ package numa
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 
 	"github.com/nearmem/nearmem/internal/procmaps"
 	"github.com/nearmem/nearmem/internal/sys"
@@ -17,6 +20,18 @@ type Location struct {
 	// Source is "move_pages", "numa_maps" where that call is denied, or "none"
 	// where the system cannot say at all and every byte is unknown.
 	Source string
+}
+
+// String returns a line such as "3 GiB on node 0, 8 KiB unknown (source move_pages)".
+func (l Location) String() string {
+	var parts []string
+	for _, node := range slices.Sorted(maps.Keys(l.Nodes)) {
+		parts = append(parts, fmt.Sprintf("%s on node %d", units.Bytes(l.Nodes[node]), node))
+	}
+	if l.Unknown > 0 || parts == nil {
+		parts = append(parts, units.Bytes(l.Unknown)+" unknown")
+	}
+	return fmt.Sprintf("%s (source %s)", strings.Join(parts, ", "), l.Source)
 }
 
 func (l Location) known() (n int64) {

@@ -12,8 +12,7 @@ import (
 )
 
 // Under a column split every domain computes a partial result for every row.
-// The partial results are summed after a barrier.
-func Example_sumAColumnSplit() {
+func ExampleSum() {
 	m, err := topology.Synthetic("node:2 core:2") // Or topology.Probe.
 	if err != nil {
 		log.Fatal(err)
@@ -46,8 +45,8 @@ func Example_sumAColumnSplit() {
 	}
 
 	x := [cols]int{1, 2, 3, 4, 5, 6, 7, 8}
-	partial := make([][rows]int, len(t.Domains()))
-	var y [rows]int
+	partial := [][]int{make([]int, rows), make([]int, rows)} // One for each domain.
+	y := make([]int, rows)
 	err = t.Run(func(k *team.Worker) {
 		for part := range w.Parts(k) {
 			for row := part.Lo; row < part.Hi; row++ {
@@ -56,12 +55,7 @@ func Example_sumAColumnSplit() {
 				}
 			}
 		}
-		k.Barrier()
-		for row, end := k.Slice(rows); row < end; row++ {
-			for d := range partial {
-				y[row] += partial[d][row]
-			}
-		}
+		shard.Sum(k, w, y, partial)
 	})
 	fmt.Println(y, err)
 	// Output: [36 72 108] <nil>

@@ -1,6 +1,7 @@
 package shard
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
@@ -88,8 +89,8 @@ func (p *Plan) validate(t *Tensor) error {
 		return fmt.Errorf("a column split needs BlockBytes that divide the row's %d bytes, not %d", t.RowBytes, t.BlockBytes)
 	case t.Layout == Mapped && (!isFile || t.Pad):
 		return errors.New("the mapped layout needs an *os.File and no padding")
-	case t.Layout == Single && !p.a.Machine().MemoryNodes().Has(t.Node):
-		return fmt.Errorf("node %d is not among the usable nodes with memory, %v", t.Node, p.a.Machine().MemoryNodes())
+	case t.Layout == Single && !t.Nodes.Minus(p.a.Machine().MemoryNodes()).Empty():
+		return fmt.Errorf("nodes %v are not all among the usable nodes with memory, %v", t.Nodes, p.a.Machine().MemoryNodes())
 	}
 	return nil
 }
@@ -98,10 +99,12 @@ func (p *Plan) validate(t *Tensor) error {
 func (p *Plan) home(t *Tensor, d topology.Domain) (nodes topology.Set) {
 	switch t.Layout {
 	case Single:
-		return topology.SetOf(t.Node)
-	case Interleave, ReplicatePackage:
+		return cmp.Or(t.Nodes, p.domains[0].Nodes)
+	case Interleave:
+		return p.nodesOf(AllDomains)
+	case ReplicatePackage:
 		for _, other := range p.domains {
-			if t.Layout == Interleave || other.Package == d.Package {
+			if other.Package == d.Package {
 				nodes = nodes.Union(other.Nodes)
 			}
 		}

@@ -125,6 +125,7 @@ func NewPlanWith(a *alloc.Allocator, domains []topology.Domain, o Options) *Plan
 			p.before = append(p.before, p.before[i]+d.Workers)
 			p.areaOn(d.Nodes).room += int64(o.Scratch) * int64(d.Workers)
 		}
+		p.areaOn(p.nodesOf(AllDomains))
 	}
 	return p
 }
@@ -164,15 +165,29 @@ func (p *Plan) Add(t Tensor) *Placed {
 	return placed
 }
 
+// AllDomains stands for memory that is interleaved over every domain's nodes, in
+// [Plan.Reserve] and [Plan.Heap].
+const AllDomains = -1
+
+// nodesOf returns the nodes of a domain, which are none if there is no such domain.
+func (p *Plan) nodesOf(domain int) (nodes topology.Set) {
+	for i, d := range p.domains {
+		if domain == i || domain == AllDomains {
+			nodes = nodes.Union(d.Nodes)
+		}
+	}
+	return nodes
+}
+
 // Reserve counts n more bytes against a domain's nodes when checking the fit,
 // for what the caller will allocate from [Plan.Heap], such as a KV cache.
 func (p *Plan) Reserve(domain int, n int64) {
-	switch {
+	switch nodes := p.nodesOf(domain); {
 	case p.err != nil:
-	case domain < 0 || domain >= len(p.domains) || n < 0 || n > maxSize:
+	case nodes.Empty() || n < 0 || n > maxSize:
 		p.err = fmt.Errorf("shard: %w: reserve %d bytes in domain %d of %d", ErrInvalid, n, domain, len(p.domains))
 	default:
-		a := p.areaOn(p.domains[domain].Nodes)
+		a := p.areaOn(nodes)
 		a.room = min(a.room+n, maxSize)
 	}
 }
@@ -180,10 +195,11 @@ func (p *Plan) Reserve(domain int, n int64) {
 // Heap returns a heap on a domain's nodes with the plan's options, or nil if the
 // plan is not committed or has no such domain. Free what comes from it before Close.
 func (p *Plan) Heap(domain int) *alloc.Heap {
-	if p.state != committed || domain < 0 || domain >= len(p.domains) {
+	nodes := p.nodesOf(domain)
+	if p.state != committed || nodes.Empty() {
 		return nil
 	}
-	return p.areaOn(p.domains[domain].Nodes).heap
+	return p.areaOn(nodes).heap
 }
 
 // Arena returns a worker's scratch arena, which lies on its domain's nodes. It is

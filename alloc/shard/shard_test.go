@@ -63,7 +63,7 @@ func TestEveryLayoutDeliversEveryByteOnce(t *testing.T) {
 	for layout := shard.Split; layout <= shard.Mapped; layout++ {
 		for i, shape := range [][2]int{{0, 34}, {5, 0}, {1, 34}, {3, 68}, {100, 1020}, {77, 4080}, {270, 34000}, {2, 4_760_000}} {
 			spec := shard.Tensor{
-				From: f, Offset: int64(r.IntN(1000)), Rows: shape[0], RowBytes: shape[1], Layout: layout, Node: 3,
+				From: f, Offset: int64(r.IntN(1000)), Rows: shape[0], RowBytes: shape[1], Layout: layout, Nodes: topology.SetOf(3),
 				RowMultiple: r.IntN(9), BlockBytes: 34, Pad: layout != shard.Mapped && (i+int(layout))%2 == 0,
 			}
 			if off := int(spec.Offset); layout != shard.Mapped && r.IntN(3) == 0 {
@@ -147,7 +147,7 @@ func TestFitTouchesNothing(t *testing.T) {
 	a, tm := setUp(t, "node:2 core:1 memory:10GiB", 0)
 	for _, strict := range []bool{false, true} {
 		plan := shard.NewPlanWith(a, tm.Domains(), shard.Options{Strict: strict, Scratch: 512 * mib})
-		plan.Add(shard.Tensor{Rows: 12, RowBytes: 1 << 30, Layout: shard.Single, Node: 1})
+		plan.Add(shard.Tensor{Rows: 12, RowBytes: 1 << 30, Layout: shard.Single, Nodes: topology.SetOf(1)})
 		plan.Reserve(1, 700*mib)
 		fits, err := plan.Fit()
 		assert.Equal(t, []shard.NodeFit{{Need: 512 * mib, Available: 10 << 30}, {Node: 1, Need: 12<<30 + 1212*mib, Available: 10 << 30}}, fits)
@@ -198,7 +198,7 @@ func TestMistakesAreNamed(t *testing.T) {
 	for reason, spec := range map[string]shard.Tensor{
 		"negative": {Rows: -1}, "overflows": {Rows: math.MaxInt, RowBytes: 2}, "unknown layout": {Layout: 99},
 		"BlockBytes": {Layout: shard.SplitColumns, RowBytes: 10, BlockBytes: 3}, "*os.File": {Layout: shard.Mapped},
-		"node 7": {Layout: shard.Single, Node: 7}, "is nil": {From: (*os.File)(nil)},
+		"nodes 7": {Layout: shard.Single, Nodes: topology.SetOf(7)}, "is nil": {From: (*os.File)(nil)},
 	} {
 		plan := shard.NewPlan(a, tm.Domains())
 		plan.Add(spec)

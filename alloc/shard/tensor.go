@@ -7,6 +7,7 @@ import (
 	"sort"
 
 	"github.com/nearmem/nearmem/numa/team"
+	"github.com/nearmem/nearmem/topology"
 )
 
 // A Layout is how a tensor lies over the domains. Except under SplitColumns,
@@ -20,7 +21,7 @@ const (
 	Replicate                      // a whole copy on each node
 	ReplicatePackage               // a whole copy in each package
 	Interleave                     // one copy, its pages dealt to all the domains' nodes
-	Single                         // one copy, on [Tensor.Node]
+	Single                         // one copy, on [Tensor.Nodes]
 	Mapped                         // the file's own page cache: no copy, and placed only as far as it was not cached
 )
 
@@ -76,8 +77,9 @@ type Tensor struct {
 	// two at which rows evict each other. Mapped cannot pad.
 	Pad bool
 
-	// Node is where Single puts the tensor.
-	Node int
+	// Nodes is where Single puts the tensor, interleaved if there are several. By
+	// default it lies with the first domain.
+	Nodes topology.Set
 }
 
 // A Part is a rectangle of a tensor. Row Lo+i starts at Bytes[i*Stride].
@@ -122,7 +124,7 @@ type Placed struct {
 // [team.Worker.Share]. The team must have the plan's domains.
 //
 // Under SplitColumns every domain goes through all the rows, so each needs an
-// output of its own, and the outputs are summed after a barrier.
+// output of its own, and [Sum] adds them up.
 //
 // Parts panics if the plan is not committed, which a team turns into an error.
 func (t *Placed) Parts(w *team.Worker) iter.Seq[Part] {
@@ -170,4 +172,20 @@ func (t *Placed) Row(domain, row int) []byte {
 	}
 	n := s.ColHi - s.ColLo
 	return s.Bytes[(row-s.Lo)*s.Stride:][:n:n]
+}
+
+// Sum finishes a product under SplitColumns: it sets y to the sum of the domains'
+// partial results, leaving out any domain that has no columns of t. Every worker
+// of the team must call it. It has a barrier on each side, so y is complete and
+// partials can be reused when it returns.
+func Sum[T ~float32 | ~float64 | ~int32 | ~int64 | ~int](w *team.Worker, t *Placed, y []T, partials [][]T) {
+	w.Barrier()
+	lo, hi := w.Slice(len(y))
+	clear(y[lo:hi])
+	for domain, s := range t.shares {
+		for i := max(lo, s.lo); i < min(hi, s.hi); i++ {
+			y[i] += partials[domain][i]
+		}
+	}
+	w.Barrier()
 }

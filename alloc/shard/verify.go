@@ -3,8 +3,6 @@ package shard
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/nearmem/nearmem/internal/units"
@@ -90,16 +88,10 @@ func (r Report) String() string {
 		if at.Huge >= 0 {
 			fmt.Fprintf(&b, ", %d%% in huge pages", 100*at.Huge/at.Size)
 		}
-		for _, node := range slices.Sorted(maps.Keys(at.Where.Nodes)) {
-			fmt.Fprintf(&b, ", %s on node %d", units.Bytes(at.Where.Nodes[node]), node)
-		}
-		if at.Where.Unknown > 0 {
-			fmt.Fprintf(&b, ", %s unknown", units.Bytes(at.Where.Unknown))
-		}
 		if at.Misplaced > 0 {
 			fmt.Fprintf(&b, ", %s misplaced", units.Bytes(at.Misplaced))
 		}
-		fmt.Fprintf(&b, " (source %s)\n", at.Where.Source)
+		fmt.Fprintf(&b, "; %v\n", at.Where)
 	}
 	return b.String()
 }

@@ -159,10 +159,7 @@ func (b *bench) prepare(l *layoutResult, m matrix) (contender, error) {
 	}
 	start, domains := time.Now(), b.team.Domains()
 	plan := shard.NewPlan(b.alloc, domains)
-	w := plan.Add(shard.Tensor{
-		Name: l.Name, From: m.from, Offset: m.offset, Rows: m.rows, RowBytes: 4 * m.cols,
-		Layout: l.layout, Node: domains[0].Nodes.First(),
-	})
+	w := plan.Add(shard.Tensor{Name: l.Name, From: m.from, Offset: m.offset, Rows: m.rows, RowBytes: 4 * m.cols, Layout: l.layout})
 	if err := plan.Commit(context.Background()); err != nil {
 		return contender{}, err
 	}

@@ -193,7 +193,7 @@ func checkPlan(t *testing.T, mechanism numa.Mechanism) {
 	plan := shard.NewPlanWith(a, tm.Domains(), shard.Options{Strict: true, Scratch: 8192})
 	defer plan.Close()
 	add := func(l shard.Layout) *shard.Placed {
-		return plan.Add(shard.Tensor{From: must(os.Open(os.Args[0])), Rows: 1000, RowBytes: 3000, BlockBytes: 30, Layout: l, Node: 1})
+		return plan.Add(shard.Tensor{From: must(os.Open(os.Args[0])), Rows: 1000, RowBytes: 3000, BlockBytes: 30, Layout: l, Nodes: topology.SetOf(1)})
 	}
 	local := []*shard.Placed{add(shard.Split), add(shard.SplitColumns), add(shard.Replicate)}
 	single, spread := add(shard.Single), add(shard.Interleave)
