@@ -203,9 +203,13 @@ func (a *Allocator) Trim() (released int64, err error) {
 }
 
 // reclaim is a heap's last resort: other heaps may be sitting on idle memory.
-func (a *Allocator) reclaim() bool {
-	n, _ := a.Trim() // The caller goes on to report its own lack of memory.
-	return n > 0
+func (a *Allocator) reclaim() {
+	for _, h := range a.allHeaps() {
+		// The caller goes on to report its own lack of memory.
+		if _, err := h.Trim(); h.checker != nil {
+			h.checker.keep(err)
+		}
+	}
 }
 
 // Close refuses new work and releases what is idle. Memory under a live block

@@ -43,8 +43,8 @@ func (b Block) Move(off, n int, p numa.Policy) error {
 	case c.region == nil:
 		err = fmt.Errorf("alloc: move: %w for Go memory under the race detector; set Options.Mapped", errors.ErrUnsupported)
 	default:
-		if int64(off+n) == size {
-			n = len(c.region.Bytes()) - off // The checked mode adds a canary.
+		if c.check != nil && int64(off+n) == size {
+			n = int(pageBytes(size)) - off // The region goes on, with a canary and a guard.
 		}
 		err = c.region.Move(off, n, p)
 	}

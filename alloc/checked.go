@@ -41,6 +41,7 @@ type checker struct {
 	live       map[*chunk]struct{}
 	quarantine []*checked // oldest first
 	waiting    int        // bytes in quarantine
+	unreported error      // found while making room, for the next call that can tell
 }
 
 // checked is the memory around one block.
@@ -66,6 +67,9 @@ func (k *checker) alloc(r pool.Request) (*chunk, error) {
 	page, size := sys.PageSize(), int(r.Size)
 	guarded := guards.Add(1) <= maxGuards
 	inner := pool.Request{Size: units.RoundUp(r.Size+1, r.Align) + r.Align, Align: r.Align, Dedicated: r.Dedicated}
+	if r.Dedicated {
+		inner.Size = pageBytes(inner.Size)
+	}
 	if guarded {
 		inner.Size, inner.Align = pageBytes(units.RoundUp(max(r.Size, 1), r.Align))+int64(page), max(r.Align, int64(page))
 	}
@@ -110,6 +114,7 @@ func (k *checker) free(c *chunk) error {
 
 // evict ends the quarantine of the oldest blocks, or of all. It needs the lock.
 func (k *checker) evict(all bool) (err error) {
+	err, k.unreported = k.unreported, nil
 	for n := len(k.quarantine); n > 0 && (all || n > quarantineBlocks || n > 1 && k.waiting > quarantineBytes); n-- {
 		b := k.quarantine[0]
 		k.quarantine, k.waiting = k.quarantine[1:], k.waiting-len(b.all)
@@ -135,6 +140,13 @@ func (k *checker) trim() (int64, error) {
 	k.mu.Unlock()
 	_, failure := k.backing.Trim()
 	return max(before-k.backing.Stats().Total.Committed, 0), errors.Join(err, failure)
+}
+
+// keep saves an error that its finder cannot report.
+func (k *checker) keep(err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.unreported = errors.Join(k.unreported, err)
 }
 
 func (k *checker) close() error {

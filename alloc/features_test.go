@@ -18,6 +18,7 @@ import (
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/testenv"
 	"github.com/nearmem/nearmem/internal/traces"
+	"github.com/nearmem/nearmem/mmap"
 	"github.com/nearmem/nearmem/numa"
 	"github.com/nearmem/nearmem/topology"
 )
@@ -198,4 +199,21 @@ func TestRaceDetectorSeesTheDefaultHeap(t *testing.T) {
 	mem[0] = 2
 	<-done
 	os.Exit(0)
+}
+
+func TestQuarantineGivesWayToALimit(t *testing.T) {
+	a := open(t, alloc.Options{Checked: true, Limit: 2 * mib})
+	defer must(a.Alloc(1)).Free()
+	for range 100 {
+		require.NoError(t, must(a.Alloc(100<<10)).Free())
+	}
+}
+
+func TestExplicitHugePagesAreChargedWhole(t *testing.T) {
+	h := must(open(t, alloc.Options{}).NewHeap(alloc.HeapOptions{Pages: mmap.Huge2M, Limit: mib}))
+	if h.Placement().Pages != mmap.Huge2M {
+		t.Skip("the system has no explicit huge pages")
+	}
+	_, err := h.Alloc(1)
+	assert.ErrorContains(t, err, "2 MiB more would pass")
 }

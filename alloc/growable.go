@@ -74,7 +74,7 @@ func (g *Growable) resize(n int) error {
 		return fmt.Errorf("%w: the region was reserved for up to %d bytes", ErrInvalid, g.limit)
 	}
 	want := min(units.RoundUp(n, h.unit), g.limit)
-	change := pageBytes(int64(want)) - pageBytes(int64(g.committed))
+	change := h.cost(int64(want)) - h.cost(int64(g.committed))
 	switch {
 	case n > g.committed:
 		grow := func() error {
@@ -87,7 +87,8 @@ func (g *Growable) resize(n int) error {
 			return ErrClosed
 		}
 		err := grow()
-		if errors.Is(err, ErrNoMemory) && h.a.reclaim() {
+		if errors.Is(err, ErrNoMemory) {
+			h.a.reclaim()
 			err = grow()
 		}
 		if err != nil {
@@ -119,7 +120,7 @@ func (g *Growable) Close() error {
 		return fmt.Errorf("alloc: close growable: %w", ErrClosed)
 	}
 	h := g.heap
-	defer h.refund(pageBytes(int64(g.committed)))
+	defer h.refund(h.cost(int64(g.committed)))
 	h.mu.Lock()
 	delete(h.growables, g)
 	h.spilled += g.region.Placement().Spilled

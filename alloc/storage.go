@@ -24,25 +24,28 @@ type chunk struct {
 // A budget counts committed bytes against a limit.
 type budget struct {
 	owner      string
-	limit      int64 // or 0
+	limit      int64        // or 0
+	taken      atomic.Int64 // with commits in progress, which may yet fail
 	used, peak atomic.Int64
 }
 
 func (b *budget) take(n int64) error {
 	for {
-		used := b.used.Load()
+		used := b.taken.Load()
 		if b.limit > 0 && n > b.limit-used {
 			return fmt.Errorf("%w: %s more would pass the %s's limit of %s, of which %s is taken; free some or raise the limit",
 				ErrNoMemory, units.Bytes(n), b.owner, units.Bytes(b.limit), units.Bytes(used))
 		}
-		if b.used.CompareAndSwap(used, used+n) {
+		if b.taken.CompareAndSwap(used, used+n) {
 			return nil
 		}
 	}
 }
 
-func (b *budget) notePeak() {
-	for used, peak := b.used.Load(), b.peak.Load(); used > peak && !b.peak.CompareAndSwap(peak, used); {
+// settle ends a take, of which n bytes were committed.
+func (b *budget) settle(taken, n int64) {
+	b.taken.Add(n - taken)
+	for used, peak := b.used.Add(n), b.peak.Load(); used > peak && !b.peak.CompareAndSwap(peak, used); {
 		peak = b.peak.Load()
 	}
 }
@@ -54,24 +57,26 @@ func (h *Heap) charge(n int64, get func() error) error {
 		return err
 	}
 	if err := h.a.budget.take(n); err != nil {
-		h.budget.used.Add(-n)
+		h.budget.settle(n, 0)
 		return err
 	}
 	if err := get(); err != nil {
-		h.refund(n)
+		h.settle(n, 0)
 		return err
 	}
-	h.a.budget.notePeak()
+	h.settle(n, n)
 	if l := h.a.locals; l != nil {
 		l.epoch.Add(1)
 	}
 	return nil
 }
 
-func (h *Heap) refund(n int64) {
-	h.budget.used.Add(-n)
-	h.a.budget.used.Add(-n)
+func (h *Heap) settle(taken, n int64) {
+	h.budget.settle(taken, n)
+	h.a.budget.settle(taken, n)
 }
+
+func (h *Heap) refund(n int64) { h.settle(0, -n) }
 
 func (h *Heap) reserve(size, align int) (*numa.Region, error) {
 	return numa.Reserve(h.a.opt.Machine, h.opt.Policy, max(size, 1), numa.Options{
@@ -80,7 +85,14 @@ func (h *Heap) reserve(size, align int) (*numa.Region, error) {
 	})
 }
 
-// pageBytes is what committing n bytes from the start of a page really takes.
+// cost is the most that committing n bytes from the start of a page takes.
+func (h *Heap) cost(n int64) int64 {
+	if pages := h.placement.Pages; pages == mmap.Huge2M || pages == mmap.Huge1G {
+		return units.RoundUp(n, int64(pages.Size()))
+	}
+	return pageBytes(n)
+}
+
 func pageBytes(n int64) int64 { return units.RoundUp(n, int64(sys.PageSize())) }
 
 func (h *Heap) mappedStorage() pool.Storage[*chunk] {
@@ -93,17 +105,17 @@ func (h *Heap) mappedStorage() pool.Storage[*chunk] {
 			return h.adopt(&chunk{mem: region.Bytes(), region: region, dedicated: r.Dedicated}), nil
 		},
 		Commit: func(c *chunk, off, n int64) error {
-			err := h.charge(pageBytes(n), func() error { return c.region.Commit(int(off), int(n)) })
+			err := h.charge(h.cost(n), func() error { return c.region.Commit(int(off), int(n)) })
 			if err == nil {
-				c.charged += pageBytes(n)
+				c.charged += h.cost(n)
 			}
 			return err
 		},
 		Release: func(c *chunk, off, n int64) error {
 			err := c.region.Release(int(off), int(n))
 			if err == nil {
-				c.charged -= pageBytes(n)
-				h.refund(pageBytes(n))
+				c.charged -= h.cost(n)
+				h.refund(h.cost(n))
 			}
 			return err
 		},

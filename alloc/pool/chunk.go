@@ -3,6 +3,7 @@ package pool
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/nearmem/nearmem/internal/tlsf"
 	"github.com/nearmem/nearmem/internal/units"
@@ -12,6 +13,7 @@ import (
 type chunk[C comparable] struct {
 	handle    C
 	loan      Slice[C] // what a child pool's chunk is to the parent
+	lien      Hold[C]  // keeps the loan even if the parent frees all its slices
 	index     int32
 	off, size int64 // off is 0 but in a child pool
 
@@ -66,10 +68,33 @@ func (p *Pool[C]) carveAtHand(c *Cache[C], size, align int64) tlsf.Block {
 	}
 	if region, off, _ := p.blocks.Range(b); !p.chunks[region].isBacked(off, size) {
 		p.blocks.Free(b)
-		return 0
+		if b = p.takeBacked(size, align, 64); b == 0 {
+			return 0
+		}
 	}
 	p.carved += size
 	return b
+}
+
+// takeBacked looks through so many free blocks for a committed range, for when
+// the best fit lies where memory has been released.
+func (p *Pool[C]) takeBacked(size, align int64, blocks int) tlsf.Block {
+	for b := range p.blocks.FreeBlocks(size) {
+		if blocks--; blocks < 0 || p.idle() < size {
+			break
+		}
+		region, off, n := p.blocks.Range(b)
+		c := p.chunks[region]
+		for u := c.units(off, n); c.unit != 0 && u.lo < u.hi; {
+			run := c.backed.run(u, true)
+			start, length := c.bytes(run)
+			if at := units.RoundUp(max(start, off), align); at+size <= min(start+length, off+n) {
+				return p.blocks.Take(b, at, size)
+			}
+			u.lo = run.hi
+		}
+	}
+	return 0
 }
 
 func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
@@ -80,8 +105,9 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 			p.spill(&c.bins[single], 0)
 		}
 		var b tlsf.Block
-		// On the last try, a chunk of the exact size may fit where whole units do not.
-		if !lastTry {
+		if lastTry { // Failing that, a chunk of the exact size may fit where whole units do not.
+			b = p.takeBacked(size, align, math.MaxInt)
+		} else {
 			b = p.blocks.Alloc(size, align)
 		}
 		var added *chunk[C]
@@ -90,7 +116,7 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 			if added, err = p.addShared(size, align, lastTry); err != nil {
 				return extent[C]{}, err
 			}
-			b = p.blocks.Take(added.first, size, align)
+			b = p.blocks.Take(added.first, added.off, size)
 		}
 		e := p.extentOf(b)
 		p.carved += size
@@ -107,11 +133,7 @@ func (p *Pool[C]) carveFromStorage(size, align int64) (extent[C], error) {
 
 func (p *Pool[C]) carveDedicated(r Request) (extent[C], error) {
 	r.Align = p.alignment(r.Size, r.Align)
-	var failure error
-	return p.persist(func(lastTry bool) (extent[C], error) {
-		if lastTry {
-			return extent[C]{}, failure // The size was exact already.
-		}
+	return p.persist(func(bool) (extent[C], error) {
 		c, err := p.addChunk(r, true)
 		if err == nil {
 			e := extent[C]{chunk: c, off: c.off, size: c.size, missed: true}
@@ -120,7 +142,6 @@ func (p *Pool[C]) carveDedicated(r Request) (extent[C], error) {
 			}
 			err = errors.Join(err, p.dropChunk(c))
 		}
-		failure = err
 		return extent[C]{}, err
 	})
 }
@@ -131,18 +152,11 @@ func (p *Pool[C]) persist(try func(lastTry bool) (extent[C], error)) (e extent[C
 	const (
 		asItIs = iota
 		trimmed
-		reclaimed
 		last
 	)
 	for stage := asItIs; stage <= last; stage++ {
-		if stage == reclaimed {
-			freed := false
-			if p.storage.Reclaim != nil {
-				_ = p.unlocked(func() error { freed = p.storage.Reclaim(); return nil })
-			}
-			if !freed {
-				continue
-			}
+		if stage == last && p.storage.Reclaim != nil {
+			_ = p.unlocked(func() error { p.storage.Reclaim(); return nil })
 		}
 		err = p.withStorage(func() (err error) {
 			if stage == trimmed {
@@ -204,8 +218,10 @@ func (p *Pool[C]) addChunk(r Request, dedicated bool) (*chunk[C], error) {
 			return err
 		}
 		r.Zero = false // The child does it.
-		c.loan, err = p.parent.AllocWith(r)
-		c.handle, c.off, _ = c.loan.Range()
+		if c.loan, err = p.parent.AllocWith(r); err == nil {
+			c.lien, err = c.loan.Retain()
+			c.handle, c.off, _ = c.lien.Range()
+		}
 		return err
 	})
 	if err != nil {
@@ -242,7 +258,8 @@ func (p *Pool[C]) dropChunk(c *chunk[C]) error {
 	p.countCommitted(c, -c.committed)
 	return p.unlocked(func() error {
 		if p.parent != nil {
-			return c.loan.Free()
+			_ = c.loan.Free() // The parent may have been first; the lien reports any other error.
+			return c.lien.Release()
 		}
 		return p.storage.Free(c.handle)
 	})

@@ -64,9 +64,8 @@ type Storage[C comparable] struct {
 
 	// Reclaim is optional. When storage is exhausted and the pool has nothing
 	// left to trim, it frees what it can elsewhere, such as in other pools on the
-	// same device, and reports whether it did. It may call into any pool but this
-	// one's children.
-	Reclaim func() bool
+	// same device. It may call into any pool but this one's children.
+	Reclaim func()
 
 	// Align is the most alignment that shared chunks provide; a request for more
 	// gets a chunk of its own. Zero means that only offsets matter.

@@ -178,3 +178,28 @@ func TestRealTracesFragmentLittle(t *testing.T) {
 	}
 	assert.LessOrEqual(t, math.Exp(sum/float64(len(paths))), 1.22)
 }
+
+func TestCommittedMemoryIsUsedBeforeMoreIsAskedFor(t *testing.T) {
+	d := &device{unit: 2 * mib}
+	p := open(t, d, pool.Options{NoClasses: true})
+	hole := must(p.Alloc(4 * mib))
+	defer must(p.Alloc(2 * mib)).Free()
+	require.NoError(t, hole.Free())
+	must(p.Trim()) // The best fit for 4 MiB is now released.
+	require.NoError(t, p.Grow(16*mib))
+	calls := d.calls
+	require.NoError(t, must(p.Alloc(4*mib)).Free())
+	assert.Equal(t, calls, d.calls)
+}
+
+func TestParentCannotFreeALiveChildsStorage(t *testing.T) {
+	d := &device{}
+	parent := open(t, d, pool.Options{})
+	child := must(parent.Child(pool.Options{}))
+	s := must(child.Alloc(100))
+	require.NoError(t, parent.FreeAll())
+	c, _, _ := s.Range()
+	assert.True(t, d.chunks[c])
+	require.NoError(t, s.Free())
+	require.NoError(t, child.Close())
+}

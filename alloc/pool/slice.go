@@ -155,7 +155,8 @@ func (h Hold[C]) Release() error {
 	return p.recycle(nil, h.ref, h.ref.span.class != single)
 }
 
-// FreeAll frees every slice at once and gives back all storage but what holds keep.
+// FreeAll frees every slice at once and gives back all storage but what holds
+// and child pools keep.
 func (p *Pool[C]) FreeAll() error {
 	p.mu.Lock()
 	var live []Slice[C]

@@ -11,7 +11,6 @@ import (
 	"github.com/nearmem/nearmem/alloc"
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/units"
-	"github.com/nearmem/nearmem/mmap"
 	"github.com/nearmem/nearmem/numa"
 )
 
@@ -99,8 +98,6 @@ func regularSize(info fs.FileInfo, err error) int64 {
 	}
 	return info.Size()
 }
-
-func (p *Plan) explicitPages() bool { return p.opt.Pages == mmap.Huge2M || p.opt.Pages == mmap.Huge1G }
 
 // place commits every area and arena.
 func (p *Plan) place(ctx context.Context) (err error) {

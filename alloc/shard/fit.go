@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/nearmem/nearmem/internal/units"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/topology"
 )
 
 // NodeFit compares what a plan wants on a node with what the node has now.
@@ -24,6 +26,7 @@ func (p *Plan) Fit() ([]NodeFit, error) {
 		return nil, p.err
 	}
 	m, mem := p.a.Machine(), p.a.Memory()
+	p.countHugePages(&mem)
 	need := map[int]int64{}
 	var total int64
 	for _, a := range p.areas {
@@ -56,11 +59,9 @@ func (p *Plan) Fit() ([]NodeFit, error) {
 			spill += short
 		}
 	}
-	// Explicit huge pages are not part of available memory; the commit finds out about those.
-	if p.explicitPages() {
-		return fits, nil
-	}
-	switch {
+	switch pressure := p.a.Pressure(total); {
+	case pressure > 1:
+		shortages = []string{"that would pass the allocator's limit by " + units.Bytes(int64((pressure-1)*float64(p.a.Stats().Limit)))}
 	case shortages != nil && (p.opt.Strict || spill > 0):
 	case mem.Available >= 0 && total > mem.Available && mem.Available == mem.Cgroup:
 		shortages = []string{"the cgroup's memory limit is short by " + units.Bytes(total-mem.Available)}
@@ -71,4 +72,20 @@ func (p *Plan) Fit() ([]NodeFit, error) {
 	}
 	return fits, fmt.Errorf("shard: %w: the plan needs %s, and %s; free some memory, or plan less or fewer copies",
 		ErrNoMemory, units.Bytes(total), strings.Join(shortages, ", "))
+}
+
+// countHugePages adds the explicit huge pages that the plan can use, as they were
+// when the machine was probed. The kernel leaves them out of what is available.
+func (p *Plan) countHugePages(mem *topology.Memory) {
+	if p.opt.Pages != mmap.Huge2M && p.opt.Pages != mmap.Huge1G {
+		return
+	}
+	for _, n := range p.a.Machine().Nodes {
+		for _, pool := range n.HugePages {
+			if have, usable := mem.Nodes[n.ID]; usable && have >= 0 && pool.PageSize <= int64(p.opt.Pages.Size()) {
+				mem.Nodes[n.ID] += pool.Free * pool.PageSize
+				mem.Available += pool.Free * pool.PageSize
+			}
+		}
+	}
 }

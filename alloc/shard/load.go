@@ -8,6 +8,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/nearmem/nearmem/alloc"
 	"github.com/nearmem/nearmem/internal/parallel"
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/units"
@@ -142,12 +143,12 @@ func (l *loader) copy(j job) error {
 
 // scatter loads whole rows through a buffer.
 func (l *loader) scatter(j job) error {
-	buffer, _ := l.buffers.Get().(*[]byte)
-	if buffer == nil || cap(*buffer) < j.hi-j.lo {
-		buffer = new(make([]byte, j.hi-j.lo))
+	spec := &j.t.spec
+	rows, done, err := l.buffer(j.hi - j.lo)
+	if err != nil {
+		return err
 	}
-	defer l.buffers.Put(buffer)
-	spec, rows := &j.t.spec, (*buffer)[:j.hi-j.lo]
+	defer done()
 	lo, hi := j.lo/spec.RowBytes, j.hi/spec.RowBytes
 	row := func(i int) []byte { return rows[(i-lo)*spec.RowBytes:][:spec.RowBytes:spec.RowBytes] }
 	if spec.Fill == nil {
@@ -169,6 +170,19 @@ func (l *loader) scatter(j job) error {
 		})
 	}
 	return nil
+}
+
+// buffer returns n bytes, and what gives them back.
+func (l *loader) buffer(n int) (mem []byte, done func(), err error) {
+	if n > jobBytes { // One huge row, for which a make that fails would end the process.
+		b, err := l.a.AllocWith(alloc.Request{Size: n, Dedicated: true})
+		return b.Bytes(), func() { _ = b.Free() }, err // It is freed once.
+	}
+	buffer, _ := l.buffers.Get().(*[]byte)
+	if buffer == nil || cap(*buffer) < n {
+		buffer = new(make([]byte, n))
+	}
+	return (*buffer)[:n], func() { l.buffers.Put(buffer) }, nil
 }
 
 // read fills dst from a tensor's source, starting off bytes into the tensor.

@@ -19,6 +19,7 @@ import (
 	"github.com/nearmem/nearmem/alloc/shard"
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/testenv"
+	"github.com/nearmem/nearmem/mmap"
 	"github.com/nearmem/nearmem/numa/team"
 	"github.com/nearmem/nearmem/topology"
 )
@@ -159,6 +160,9 @@ func TestFitTouchesNothing(t *testing.T) {
 		assert.ErrorIs(t, err, shard.ErrNoMemory)
 		assert.ErrorContains(t, err, "node 1 is short by 3.2 GiB")
 	}
+	huge := shard.NewPlanWith(a, tm.Domains(), shard.Options{Pages: mmap.Huge2M})
+	huge.Add(shard.Tensor{Rows: 1024, RowBytes: 1 << 30})
+	assert.ErrorContains(t, huge.Commit(t.Context()), "is short by")
 	assert.Zero(t, a.Stats().Peak)
 }
 

@@ -117,8 +117,15 @@ func TestRestrictedMachineStillBinds(t *testing.T) {
 
 func TestMoveKeepsContents(t *testing.T) {
 	testenv.Guest(t)
-	m, a := open(t)
-	h, last := must(a.Heap(numa.On(0))), m.MemoryNodes().Last()
+	for _, o := range []alloc.Options{{}, {Checked: true}} {
+		a := must(alloc.New(o))
+		checkMove(t, a)
+		require.NoError(t, a.Close())
+	}
+}
+
+func checkMove(t *testing.T, a *alloc.Allocator) {
+	h, last := must(a.Heap(numa.On(0))), a.Machine().MemoryNodes().Last()
 	b := must(h.AllocWith(alloc.Request{Size: 9*mib + 5, Dedicated: true}))
 	want := append(bytes.Repeat([]byte("moved"), mib), make([]byte, 4*mib+5)...)
 	copy(b.Bytes(), want)

@@ -329,3 +329,15 @@ func TestMappedFile(t *testing.T) {
 		k.Barrier()
 	}), "truncated")
 }
+
+func TestReservingUnderMlockall(t *testing.T) {
+	testenv.Guest(t, "dual")
+	if !testenv.Isolated(t) {
+		return
+	}
+	require.NoError(t, unix.Mlockall(unix.MCL_FUTURE))
+	r := must(mmap.Reserve(1<<32, mmap.Options{}))
+	require.NoError(t, unix.Munlockall())
+	assert.Zero(t, must(r.Usage()).Resident)
+	require.NoError(t, r.Close())
+}

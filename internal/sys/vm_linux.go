@@ -18,6 +18,7 @@ const anonymous = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
 // then inherit. Parts that each got their own on first touch could never merge
 // again, and would use up vm.max_map_count.
 func prepare(b []byte) error {
+	_ = Unlock(b) // After mlockall(MCL_FUTURE), opening would commit all of it.
 	if Open(b) != nil {
 		return nil //nolint:nilerr // Strict overcommit refuses, and the reservation works without.
 	}

@@ -80,16 +80,29 @@ func (a *Allocator) Alloc(size, align int64) Block {
 			b = n.down
 		}
 		if best != 0 {
-			return a.Take(best, size, align)
+			return a.Take(best, (bestOff+align-1)&^(align-1), size)
 		}
 	}
 	return 0
 }
 
-// Take is Alloc from a given free block, which must have room.
-func (a *Allocator) Take(b Block, size, align int64) Block {
+// FreeBlocks yields the free blocks that may hold size bytes, smaller ones first.
+func (a *Allocator) FreeBlocks(size int64) iter.Seq[Block] {
+	return func(yield func(Block) bool) {
+		for list := a.nextList(listOf(size)); list >= 0; list = a.nextList(list + 1) {
+			for b := a.heads[list]; b != 0; b = a.nodes[b].down {
+				if !yield(b) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Take allocates size bytes from off, which must all lie in the free block b.
+func (a *Allocator) Take(b Block, off, size int64) Block {
 	a.unlink(b)
-	if pad := -a.nodes[b].off & (align - 1); pad > 0 {
+	if pad := off - a.nodes[b].off; pad > 0 {
 		rest := a.split(b, pad)
 		a.push(b)
 		b = rest

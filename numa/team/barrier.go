@@ -10,9 +10,6 @@ import (
 // waking a thread costs, so that one late worker does not put all to sleep.
 const spinFor = 200 * time.Microsecond
 
-// unwind is the panic that takes a worker out of a barrier that cannot complete.
-type unwind struct{}
-
 // A barrier counts arrivals, and the last to arrive starts the next round.
 type barrier struct {
 	size int32
@@ -38,14 +35,15 @@ func (b *barrier) reset(size int, spin bool) {
 	b.state.Store(0)
 }
 
-func (b *barrier) wait() {
+// wait reports whether all arrived. If not, some worker has left the run.
+func (b *barrier) wait() bool {
 	// The round cannot end before this worker arrives, so reading it first is safe.
 	round := b.state.Load() &^ 1
 	if b.arrived.Add(1) == b.size {
 		b.arrived.Store(0)
 		b.state.Add(2)
 		b.rouse()
-		return
+		return true
 	}
 	if !b.spin || !b.spinWhile(round) {
 		b.mu.Lock()
@@ -56,9 +54,7 @@ func (b *barrier) wait() {
 		b.sleepers.Add(-1)
 		b.mu.Unlock()
 	}
-	if b.state.Load()&^1 == round {
-		panic(unwind{})
-	}
+	return b.state.Load()&^1 != round
 }
 
 // spinWhile reports whether the state changed within the time allowed.

@@ -175,3 +175,28 @@ func TestIdleTeamSleepsAndCloseLeavesNothing(t *testing.T) {
 	assert.Empty(t, state(0)+state(1))
 	assert.Eventually(t, func() bool { return runtime.NumGoroutine() <= goroutines+1 }, 10*time.Second, time.Millisecond) // Eventually has one.
 }
+
+func TestRecoveringInAWorkerHidesNothing(t *testing.T) {
+	tm := start(t, machine(t, "core:2"), team.Options{})
+	quietly := func(f func()) {
+		defer func() { _ = recover() }()
+		f()
+	}
+	assert.ErrorContains(t, tm.Run(func(k *team.Worker) {
+		if k.ID() == 0 {
+			quietly(k.Barrier)
+		}
+	}), "returned while others")
+	var sum atomic.Int64
+	require.NoError(t, tm.Run(func(k *team.Worker) {
+		quietly(func() {
+			for range k.Share(10, 1) {
+				panic("body")
+			}
+		})
+		for lo := range k.Share(5, 1) {
+			sum.Add(int64(lo))
+		}
+	}))
+	assert.EqualValues(t, 10, sum.Load())
+}

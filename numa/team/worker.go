@@ -45,7 +45,15 @@ func (w *Worker) Rank() (rank, of int) { return w.rank, w.peers }
 
 // Barrier returns when every worker of the team has called it. What any worker
 // wrote before it, all can read after it.
-func (w *Worker) Barrier() { w.team.barrier.wait() }
+func (w *Worker) Barrier() {
+	if !w.team.barrier.wait() {
+		// If another worker failed, its error is there already.
+		w.team.fail(errMismatch)
+		panic(errMismatch)
+	}
+}
+
+var errMismatch = errors.New("team: some workers returned while others waited at a barrier")
 
 // Slice returns this worker's fixed part of n items that the whole team divides evenly.
 func (w *Worker) Slice(n int) (lo, hi int) {
@@ -75,14 +83,16 @@ func (w *Worker) share(n, grain int, yield func(lo, hi int) bool) {
 	first, next := w.ticket, &w.tickets.next
 	w.ticket += int64((n-1)/grain + 1)
 	end := w.ticket
-	for ticket := next.Load(); ticket < end; ticket = next.Load() {
-		if !next.CompareAndSwap(ticket, ticket+1) {
-			continue
+	if end < first {
+		panic("team: the loops of one run have more than 2^63 ranges")
+	}
+	defer func() { // After a break, or a panic.
+		for ticket := next.Load(); ticket < end && !next.CompareAndSwap(ticket, end); {
+			ticket = next.Load()
 		}
-		if lo := int(ticket-first) * grain; !yield(lo, lo+min(grain, n-lo)) {
-			for ticket = next.Load(); ticket < end && !next.CompareAndSwap(ticket, end); {
-				ticket = next.Load()
-			}
+	}()
+	for ticket := next.Load(); ticket < end; ticket = next.Load() {
+		if lo := int(ticket-first) * grain; next.CompareAndSwap(ticket, ticket+1) && !yield(lo, lo+min(grain, n-lo)) {
 			return
 		}
 	}
@@ -124,8 +134,6 @@ func (w *Worker) run(wake chan struct{}) {
 		switch {
 		case exiting:
 			t.fail(fmt.Errorf("team: worker %d called runtime.Goexit", w.id))
-		case value == unwind{}:
-			t.fail(errors.New("team: some workers returned while others waited at a barrier"))
 		case value != nil:
 			t.fail(&PanicError{w.id, value, debug.Stack()})
 		}
