@@ -109,7 +109,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) (err erro
 		return err
 	}
 	fmt.Fprintf(stderr, "decoded %d tokens at %.2f tokens/s with %d Go allocations; KV cache %d MiB%s\n",
-		n, float64(n)/elapsed.Seconds(), after.Mallocs-before.Mallocs, n*m.kvBytes()>>20, peakResident())
+		n, float64(n)/elapsed.Seconds(), after.Mallocs-before.Mallocs, len(d.cacheBytes)>>20, peakResident())
 	if o.report {
 		var text string
 		text, err = e.report()

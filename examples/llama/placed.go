@@ -88,7 +88,7 @@ func (p *placed) load(ctx context.Context, o options, stderr io.Writer) error {
 		shared, err = p.floats(p.plan.Heap(domain), max(p.dim, p.hidden, len(p.pieces)))
 		p.partials = append(p.partials, shared)
 	}
-	return err
+	return errors.Join(err, p.growCache())
 }
 
 // layoutOf keeps whole the rows that are looked up, and not multiplied.
@@ -118,13 +118,20 @@ func progressBar(w io.Writer) func(done, total int64) {
 	return func(done, total int64) { _ = bar.Set64(100 * done / total) } // A bar that cannot be drawn is no loss.
 }
 
-func (p *placed) step(token, position int) (err error) {
-	if err := p.kv.Resize((position + 1) * p.kvBytes()); err != nil {
-		return err
+// growCache makes room for the next 256 positions. Those already there do not move.
+func (p *placed) growCache() (err error) {
+	if err = p.kv.Resize(min(len(p.cacheBytes)+256*p.kvBytes(), p.context*p.kvBytes())); err == nil {
+		p.cacheBytes = p.kv.Bytes()
+		p.cache, err = alloc.View[float32](p.cacheBytes)
 	}
-	p.cacheBytes = p.kv.Bytes()
-	if p.cache, err = alloc.View[float32](p.cacheBytes); err != nil {
-		return err
+	return err
+}
+
+func (p *placed) step(token, position int) error {
+	if position*p.kvBytes() == len(p.cacheBytes) {
+		if err := p.growCache(); err != nil {
+			return err
+		}
 	}
 	p.token, p.position = token, position
 	return p.team.Run(p.job)

@@ -183,6 +183,6 @@ func command(t *testing.T, name string, args ...string) string {
 	cmd, stderr := exec.Command(filepath.Join(os.Getenv("NEARMEM_BIN"), name), args...), new(strings.Builder)
 	cmd.Stderr = stderr
 	out, err := cmd.Output()
-	require.NoError(t, err, stderr)
+	require.NoError(t, err, "%s%s", out, stderr)
 	return string(out)
 }

@@ -264,3 +264,12 @@ func TestShardbenchMatrix(t *testing.T) {
 	}
 	assert.Regexp(t, `^from CPUs +to node 0 +to node 1 +to node 3\n(\d-\d( +[\d.]+ GB/s, \d+ ns){3}\n){3}$`, command(t, "shardbench", "--matrix"))
 }
+
+func TestLlama(t *testing.T) {
+	testenv.Guest(t)
+	if testing.Short() {
+		t.Skip("slow under emulation")
+	}
+	testenv.Shared(t, "models")
+	assert.Contains(t, command(t, "llama.test", "-test.v", "-test.run", "TestRealModel"), "--- PASS")
+}
