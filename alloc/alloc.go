@@ -19,6 +19,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 	"time"
@@ -66,6 +67,14 @@ type Options struct {
 	// Mapped keeps the default heap in mapped memory under the race detector,
 	// which otherwise gives it Go memory so that races on blocks are seen.
 	Mapped bool
+
+	// SampleBytes, if positive, records the stack of one block for about so many
+	// bytes, for [Allocator.WriteProfile]. Go's own heap profile uses 512 KiB.
+	SampleBytes int64
+
+	// Logger is warned of fallbacks and spills, by the goroutine that meets them.
+	// Its handler must not use the allocator. By default nothing is logged.
+	Logger *slog.Logger
 }
 
 // An Allocator owns a set of heaps. It is safe for concurrent use.
@@ -97,6 +106,7 @@ func New(o Options) (*Allocator, error) {
 		}
 	}
 	o.IdleTime = cmp.Or(o.IdleTime, 10*time.Second)
+	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	m := o.Machine
 	a := &Allocator{opt: o, binding: m.Live() && m.NUMA() && !o.NoBind, info: cacheinfo.Of(m), byPolicy: map[numa.Policy]*Heap{}}
 	a.budget.limit, a.budget.owner = o.Limit, "allocator"

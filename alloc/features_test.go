@@ -4,8 +4,13 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"log/slog"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
 	"runtime/debug"
+	"strconv"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -216,4 +221,56 @@ func TestExplicitHugePagesAreChargedWhole(t *testing.T) {
 	}
 	_, err := h.Alloc(1)
 	assert.ErrorContains(t, err, "2 MiB more would pass")
+}
+
+func TestAdapter(t *testing.T) {
+	adapter := alloc.NewAdapter(open(t, alloc.Options{Limit: 8 * mib}))
+	b := adapter.Reallocate(3, adapter.Allocate(0))
+	copy(b, "abc")
+	b = adapter.Reallocate(5, b)
+	assert.Equal(t, "abc\x00\x00", string(b))
+	adapter.Free(b[:0])
+	assert.Panics(t, func() { adapter.Free(b) })
+	assert.Panics(t, func() { adapter.Allocate(9 * mib) })
+}
+
+func TestLoggerHearsOfFallbacksOnly(t *testing.T) {
+	var log bytes.Buffer
+	a := open(t, alloc.Options{Logger: slog.New(slog.NewTextHandler(&log, nil)), NoBind: true})
+	require.NoError(t, must(a.Alloc(mib)).Free())
+	assert.Empty(t, log.String())
+	h := must(a.NewHeap(alloc.HeapOptions{Pages: mmap.Huge1G}))
+	require.NoError(t, must(h.Alloc(mib)).Free())
+	if p := h.Placement(); p.Pages != mmap.Huge1G || p.Demoted > 0 { // Unless this machine has such pages.
+		assert.Contains(t, log.String(), "falling back to smaller pages")
+	}
+}
+
+func leakyCaller(a *alloc.Allocator, blocks []alloc.Block) {
+	for i := range blocks {
+		blocks[i] = must(a.Alloc(1024))
+	}
+}
+
+func TestProfileOpensInPprof(t *testing.T) {
+	testenv.Native(t)
+	a := open(t, alloc.Options{SampleBytes: 16 << 10})
+	blocks, g := make([]alloc.Block, 64<<10), must(must(a.Heap(numa.Policy{})).NewGrowable(1<<30))
+	defer g.Close()
+	require.NoError(t, g.Resize(5*mib))
+	leakyCaller(a, blocks)
+	for i, b := range blocks {
+		if i%2 == 0 {
+			require.NoError(t, b.Free())
+		} else {
+			defer b.Free()
+		}
+	}
+	f := must(os.Create(filepath.Join(t.TempDir(), "profile")))
+	require.NoError(t, errors.Join(a.WriteProfile(f), f.Close()))
+	top := string(must(exec.Command(testenv.Tool(t, "go"), "tool", "pprof", "-top", "-unit=MB", f.Name()).Output()))
+	assert.Regexp(t, `\n +5MB .*TestProfileOpensInPprof`, top)
+	estimate := regexp.MustCompile(`\n *([\d.]+)MB .*leakyCaller`).FindStringSubmatch(top)
+	require.NotNil(t, estimate, top)
+	assert.InDelta(t, 32, must(strconv.ParseFloat(estimate[1], 64)), 5, "seven standard deviations")
 }

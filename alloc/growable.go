@@ -3,6 +3,7 @@ package alloc
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -18,6 +19,7 @@ type Growable struct {
 	heap   *Heap
 	region *numa.Region
 	limit  int
+	stack  []uintptr
 	size   atomic.Int64 // -1 once closed
 
 	mu        sync.Mutex
@@ -34,7 +36,8 @@ func (h *Heap) NewGrowable(limit int) (*Growable, error) {
 	if err != nil {
 		return nil, err
 	}
-	g := &Growable{heap: h, region: region, limit: limit}
+	g := &Growable{heap: h, region: region, limit: limit, stack: make([]uintptr, 32)}
+	g.stack = g.stack[:runtime.Callers(2, g.stack)]
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.closed {
@@ -78,7 +81,7 @@ func (g *Growable) resize(n int) error {
 	switch {
 	case n > g.committed:
 		grow := func() error {
-			return h.charge(change, func() error { return g.region.Commit(g.committed, want-g.committed) })
+			return h.charge(change, func() error { return h.commit(g.region, g.committed, want-g.committed) })
 		}
 		h.mu.Lock()
 		closed := h.closed
@@ -123,7 +126,6 @@ func (g *Growable) Close() error {
 	defer h.refund(h.cost(int64(g.committed)))
 	h.mu.Lock()
 	delete(h.growables, g)
-	h.spilled += g.region.Placement().Spilled
 	h.mu.Unlock()
 	return g.region.Close()
 }

@@ -36,18 +36,17 @@ type Heap struct {
 	pool    *pool.Pool[*chunk]
 	checker *checker // nil outside the checked mode
 
-	a         *Allocator
-	opt       HeapOptions
-	shared    bool           // the allocator hands it to all who ask
-	placement numa.Placement // but for Spilled
-	unit      int            // of commit and release
-	budget    budget
+	a      *Allocator
+	opt    HeapOptions
+	shared bool // the allocator hands it to all who ask
+	unit   int  // of commit and release
+	budget budget
 
 	mu        sync.Mutex
 	closed    bool
 	chunks    map[*chunk]struct{}
 	growables map[*Growable]struct{}
-	spilled   int64 // by regions that are gone
+	placement numa.Placement // its counts are those of all the regions there have been
 }
 
 // addHeap needs the allocator's lock.
@@ -55,6 +54,7 @@ func (a *Allocator) addHeap(o HeapOptions, goMemory bool) (*Heap, error) {
 	if o.Limit < 0 {
 		return nil, fmt.Errorf("alloc: heap %v: %w: the limit %d is negative", o.Policy, ErrInvalid, o.Limit)
 	}
+	asked := o.Pages
 	// A heap commits whole pages, so it should not start from a size that is nowhere to be had.
 	if o.Pages == mmap.Huge1G && !o.RequirePages && !hasFreePages(a.opt.Machine, units.GiB) {
 		o.Pages = mmap.Huge2M
@@ -74,6 +74,12 @@ func (a *Allocator) addHeap(o HeapOptions, goMemory bool) (*Heap, error) {
 	if err := trial.Close(); err != nil {
 		return nil, err
 	}
+	if h.placement.Mechanism == numa.FirstTouch {
+		a.opt.Logger.Warn("alloc: the kernel cannot be given a policy, placing by first touch", "policy", o.Policy)
+	}
+	if asked != mmap.Transparent && h.placement.Pages != asked {
+		a.opt.Logger.Warn("alloc: falling back to smaller pages", "policy", o.Policy, "asked", asked, "using", h.placement.Pages)
+	}
 	h.unit = max(h.placement.Pages.Size(), mmap.Transparent.Size())
 
 	storage := h.mappedStorage()
@@ -88,7 +94,7 @@ func (a *Allocator) addHeap(o HeapOptions, goMemory bool) (*Heap, error) {
 		}
 		storage, options.Debug = h.checker.storage(), true
 	}
-	storage.Reclaim = a.reclaim
+	storage.Reclaim, options.SampleBytes = a.reclaim, a.opt.SampleBytes
 	if h.pool, err = pool.New(storage, options); err != nil {
 		return nil, err
 	}
@@ -139,12 +145,7 @@ func (h *Heap) Trim() (int64, error) {
 func (h *Heap) Placement() numa.Placement {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	p := h.placement
-	p.Spilled = h.spilled
-	for _, r := range h.regions() {
-		p.Spilled += r.Placement().Spilled
-	}
-	return p
+	return h.placement
 }
 
 // Usage asks the system how much of the heap is resident, and how much of that

@@ -85,6 +85,26 @@ func (h *Heap) reserve(size, align int) (*numa.Region, error) {
 	})
 }
 
+// commit commits part of one of the heap's regions, and accounts for what did not
+// go as asked. The caller has the region to itself.
+func (h *Heap) commit(r *numa.Region, off, n int) error {
+	before := r.Placement()
+	err := r.Commit(off, n)
+	after := r.Placement()
+	spilled, demoted := after.Spilled-before.Spilled, after.Demoted-before.Demoted
+	h.mu.Lock()
+	h.placement.Spilled += spilled
+	h.placement.Demoted += demoted
+	h.mu.Unlock()
+	if spilled > 0 {
+		h.a.opt.Logger.Warn("alloc: spilled to another node", "policy", h.opt.Policy, "bytes", spilled)
+	}
+	if demoted > 0 {
+		h.a.opt.Logger.Warn("alloc: falling back to smaller pages", "policy", h.opt.Policy, "asked", h.opt.Pages, "bytes", demoted)
+	}
+	return err
+}
+
 // cost is the most that committing n bytes from the start of a page takes.
 func (h *Heap) cost(n int64) int64 {
 	if pages := h.placement.Pages; pages == mmap.Huge2M || pages == mmap.Huge1G {
@@ -105,7 +125,7 @@ func (h *Heap) mappedStorage() pool.Storage[*chunk] {
 			return h.adopt(&chunk{mem: region.Bytes(), region: region, dedicated: r.Dedicated}), nil
 		},
 		Commit: func(c *chunk, off, n int64) error {
-			err := h.charge(h.cost(n), func() error { return c.region.Commit(int(off), int(n)) })
+			err := h.charge(h.cost(n), func() error { return h.commit(c.region, int(off), int(n)) })
 			if err == nil {
 				c.charged += h.cost(n)
 			}
@@ -157,12 +177,10 @@ func (h *Heap) disown(c *chunk) error {
 	defer h.refund(c.charged)
 	h.mu.Lock()
 	delete(h.chunks, c)
+	h.mu.Unlock()
 	if c.region == nil {
-		h.mu.Unlock()
 		return nil
 	}
-	h.spilled += c.region.Placement().Spilled
-	h.mu.Unlock()
 	return c.region.Close()
 }
 

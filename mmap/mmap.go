@@ -70,7 +70,11 @@ type Region struct {
 }
 
 // Reserve takes size bytes of address space and no memory.
-func Reserve(size int, o Options) (*Region, error) {
+func Reserve(size int, o Options) (*Region, error) { return ReserveNear(-1, size, o) }
+
+// ReserveNear is Reserve with a preferred node, or -1, for Windows, which takes
+// one only at this point. Other systems ignore it.
+func ReserveNear(node, size int, o Options) (*Region, error) {
 	fail := func(err error) (*Region, error) {
 		return nil, fmt.Errorf("mmap: reserve %s: %w", units.Bytes(size), err)
 	}
@@ -85,7 +89,7 @@ func Reserve(size int, o Options) (*Region, error) {
 		return fail(fmt.Errorf("%w: unknown page size %d", ErrInvalid, int(o.Pages)))
 	}
 	for {
-		r, err := reserve(size, o)
+		r, err := reserve(node, size, o)
 		if err == nil {
 			return r, nil
 		}
@@ -96,7 +100,7 @@ func Reserve(size int, o Options) (*Region, error) {
 	}
 }
 
-func reserve(size int, o Options) (*Region, error) {
+func reserve(node, size int, o Options) (*Region, error) {
 	if o.Pages == Transparent && !sys.Transparent() {
 		return nil, fmt.Errorf("transparent huge pages: %w (see /sys/kernel/mm/transparent_hugepage/enabled)", errors.ErrUnsupported)
 	}
@@ -105,7 +109,7 @@ func reserve(size int, o Options) (*Region, error) {
 	if n >= sys.HugeSize() {
 		align = max(align, sys.HugeSize())
 	}
-	mapping, err := sys.Reserve(n + align + page)
+	mapping, err := sys.Reserve(n+align+page, node)
 	if err != nil {
 		return nil, fmt.Errorf("%w: no address space: %w (see ulimit -v and vm.max_map_count)", ErrNoMemory, err)
 	}

@@ -17,7 +17,7 @@ import (
 // A commit is one call of Region.Commit, whose pieces run concurrently.
 type commit struct {
 	*Region
-	spilled atomic.Int64
+	spilled, demoted atomic.Int64
 
 	state sync.Mutex
 	full  map[int]bool  // nodes that this call has found full
@@ -36,14 +36,19 @@ func (c *commit) run(off, n int) error {
 			return fmt.Errorf("commit %s: %w", units.Bytes(n), c.fullError(node.ID))
 		}
 	}
-	if c.mechanism == FirstTouch {
+	if c.mechanism != Mbind && c.mechanism != None {
 		return c.touchAndVerify(off, n)
 	}
 	return c.mem.CommitFunc(off, n, c.piece)
 }
 
 // piece makes b resident.
-func (c *commit) piece(b []byte, pages mmap.Pages) error {
+func (c *commit) piece(b []byte, pages mmap.Pages) (err error) {
+	defer func() {
+		if err == nil && pages != c.mem.Pages() {
+			c.demoted.Add(int64(len(b)))
+		}
+	}()
 	if !explicit(pages) { // Explicit huge pages are set aside already.
 		if err := room.take(c.machine, int64(len(b))); err != nil {
 			return err
@@ -53,13 +58,13 @@ func (c *commit) piece(b []byte, pages mmap.Pages) error {
 	switch {
 	case c.mechanism == None:
 		return populate(b, pages)
-	case c.mechanism == FirstTouch:
+	case c.mechanism != Mbind:
 		return c.touch(b, pages)
 	case len(c.nodes) > 1 && pages == mmap.Base:
 		return c.interleaveFinely(b)
 	}
 	settled := c.policy.kind == on
-	err := c.stripes(b, pages.Size(), func(part []byte, node int) error { return c.placeNear(part, pages, node) })
+	err = c.stripes(b, pages.Size(), func(part []byte, node int) error { return c.placeNear(part, pages, node) })
 	if err != nil || !settled {
 		err = cmp.Or(err, c.rest(b))
 	}

@@ -112,8 +112,13 @@ const (
 	// Mbind means that the kernel holds the policy.
 	Mbind Mechanism = "mbind"
 
-	// FirstTouch means that mbind is denied, so pages are faulted in by threads
-	// pinned to the node. Page cache is not reclaimed for them, and automatic
+	// VirtualAllocExNuma means that Windows was told the node when the range was
+	// reserved, which it takes as a preference. Pages are then faulted in and
+	// verified as under FirstTouch.
+	VirtualAllocExNuma Mechanism = "VirtualAllocExNuma"
+
+	// FirstTouch means that mbind is denied or absent, so pages are faulted in by
+	// threads pinned to the node. Page cache is not reclaimed for them, and automatic
 	// NUMA balancing may move them later.
 	FirstTouch Mechanism = "first-touch"
 

@@ -3,6 +3,7 @@ package numa
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -27,6 +28,7 @@ type Placement struct {
 	Enforced  bool       // whether the kernel keeps to the policy after the commit
 	Pages     mmap.Pages // the page size that commits try first
 	Spilled   int64      // bytes ever committed on another node than the one asked for
+	Demoted   int64      // bytes ever committed in smaller pages because a pool of explicit ones was short
 }
 
 // A Region is reserved address space whose commits follow a policy. Its methods
@@ -36,7 +38,7 @@ type Region struct {
 	machine   *topology.Machine
 	mechanism Mechanism
 	target
-	spilled atomic.Int64
+	spilled, demoted atomic.Int64
 
 	mu     sync.Mutex // held while pages are placed, so that counts before and after compare
 	closed bool
@@ -61,7 +63,11 @@ func Reserve(m *topology.Machine, p Policy, size int, o Options) (*Region, error
 	if binding && len(nodes) > 1 && o.Pages == mmap.Transparent && !o.RequirePages && size < 8*len(nodes)*sys.HugeSize() {
 		o.Pages = mmap.Base // Too few huge pages to deal out evenly.
 	}
-	mem, err := mmap.Reserve(size, o.Options)
+	near := -1
+	if binding && len(nodes) == 1 {
+		near = nodes[0]
+	}
+	mem, err := mmap.ReserveNear(near, size, o.Options)
 	if err != nil {
 		return nil, err
 	}
@@ -72,6 +78,8 @@ func Reserve(m *topology.Machine, p Policy, size int, o Options) (*Region, error
 		switch {
 		case err == nil:
 			r.mechanism = Mbind
+		case errors.Is(err, errors.ErrUnsupported) && near >= 0 && runtime.GOOS == "windows":
+			r.mechanism = VirtualAllocExNuma
 		case errors.Is(err, errors.ErrUnsupported):
 			r.mechanism = FirstTouch
 		default:
@@ -97,7 +105,7 @@ func (r *Region) Bytes() []byte { return r.mem.Bytes() }
 
 // Placement reports how the region places memory.
 func (r *Region) Placement() Placement {
-	return Placement{r.policy, r.mechanism, r.mechanism == Mbind, r.mem.Pages(), r.spilled.Load()}
+	return Placement{r.policy, r.mechanism, r.mechanism == Mbind, r.mem.Pages(), r.spilled.Load(), r.demoted.Load()}
 }
 
 // Usage asks the system how much of the region is resident, and in what pages.
@@ -118,6 +126,7 @@ func (r *Region) Commit(off, n int) error {
 		return fmt.Errorf("numa: %v: %w", r.policy, err)
 	}
 	r.spilled.Add(c.spilled.Load())
+	r.demoted.Add(c.demoted.Load())
 	return nil
 }
 

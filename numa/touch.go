@@ -3,6 +3,7 @@ package numa
 import (
 	"errors"
 	"fmt"
+	"runtime"
 
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/units"
@@ -14,14 +15,14 @@ import (
 // whole region gained on each node, which is all that numa_maps can tell.
 func (c *commit) touchAndVerify(off, n int) error {
 	c.asked = map[int]int64{}
-	before, err := c.census()
+	before, err := c.census(off, n)
 	if err != nil {
 		return err
 	}
 	if err := c.mem.CommitFunc(off, n, c.piece); err != nil {
 		return err
 	}
-	after, err := c.census()
+	after, err := c.census(off, n)
 	var missing int64
 	for node, asked := range c.asked {
 		missing += max(asked-(after.Nodes[node]-before.Nodes[node]), 0)
@@ -48,9 +49,13 @@ func (c *commit) touchAndVerify(off, n int) error {
 	return nil
 }
 
-// census counts the region's resident bytes on each node.
-func (c *commit) census() (Location, error) {
-	at, err := censusOf(c.pages(0, len(c.Bytes())))
+// census counts the resident bytes on each node, of at least the given range.
+func (c *commit) census(off, n int) (at Location, err error) {
+	if runtime.GOOS == "windows" {
+		at, err = askPages(c.pages(off, n))
+	} else {
+		at, err = censusOf(c.pages(0, len(c.Bytes())))
+	}
 	if err != nil && c.policy.kind == on {
 		return at, fmt.Errorf("placement cannot be verified: %w", err)
 	}

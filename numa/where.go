@@ -17,8 +17,9 @@ type Location struct {
 	Nodes   map[int]int64 // bytes by node id
 	Unknown int64         // bytes that are not resident, or that the source cannot place
 
-	// Source is "move_pages", "numa_maps" where that call is denied, or "none"
-	// where the system cannot say at all and every byte is unknown.
+	// Source is "move_pages", "numa_maps" where that call is denied,
+	// "QueryWorkingSetEx" on Windows, or "none" where the system cannot say at all
+	// and every byte is unknown.
 	Source string
 }
 

@@ -19,7 +19,7 @@ func (p *Pool[C]) AllocWith(r Request) (Slice[C], error) {
 		}
 		return p.zero(s, interval{})
 	}
-	return p.allocSlow(nil, &r)
+	return p.allocSlow(nil, &r, p.sampled(r.Size))
 }
 
 // allocPlain follows a miss in a cache. It is allocSlow with a short cut for the
@@ -38,7 +38,7 @@ func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
 		}
 		p.mu.Unlock()
 	}
-	return p.allocSlow(c, &Request{Size: n})
+	return p.allocSlow(c, &Request{Size: n}, false)
 }
 
 func (p *Pool[C]) newSingle(e *extent[C]) ref[C] {
@@ -56,7 +56,7 @@ func (p *Pool[C]) hand(r ref[C], n int64) Slice[C] {
 	return Slice[C]{r, r.slot.state.Load()}
 }
 
-func (p *Pool[C]) allocSlow(c *Cache[C], r *Request) (Slice[C], error) {
+func (p *Pool[C]) allocSlow(c *Cache[C], r *Request, trace bool) (Slice[C], error) {
 	var err error
 	switch {
 	case r.Size < 0:
@@ -70,7 +70,7 @@ func (p *Pool[C]) allocSlow(c *Cache[C], r *Request) (Slice[C], error) {
 	default:
 		var s Slice[C]
 		var fresh interval
-		if s, fresh, err = p.allocLocked(c, r); err == nil {
+		if s, fresh, err = p.allocLocked(c, r, trace); err == nil {
 			if r.Zero {
 				return p.zero(s, fresh)
 			}
@@ -84,10 +84,10 @@ func (p *Pool[C]) allocSlow(c *Cache[C], r *Request) (Slice[C], error) {
 }
 
 // allocLocked also returns a part of the slice that is known to be zero.
-func (p *Pool[C]) allocLocked(c *Cache[C], r *Request) (s Slice[C], fresh interval, err error) {
+func (p *Pool[C]) allocLocked(c *Cache[C], r *Request, trace bool) (s Slice[C], fresh interval, err error) {
 	n := note{name: r.Name, tag: r.Tag}
-	if p.opt.Debug {
-		n.stack = make([]uintptr, 24)
+	if trace || p.opt.Debug {
+		n.stack = make([]uintptr, 32)
 		n.stack = n.stack[:runtime.Callers(3, n.stack)]
 	}
 	p.mu.Lock()
@@ -124,7 +124,7 @@ func (p *Pool[C]) allocLocked(c *Cache[C], r *Request) (s Slice[C], fresh interv
 	}
 	// A cache takes any single slot that has no note for a reusable large one.
 	uncached := s.span.class == single && (direct || small || p.opt.MaxIdle != 0)
-	if uncached || n.name != "" || n.tag != 0 {
+	if uncached || n.name != "" || n.tag != 0 || n.stack != nil {
 		p.notes[s.slot] = n
 		s.slot.state.Store(s.gen | noted)
 	}

@@ -74,6 +74,9 @@ func (c *Cache[C]) Close() {
 
 // Alloc returns a slice of n bytes with unspecified contents.
 func (p *Pool[C]) Alloc(n int64) (Slice[C], error) {
+	if p.opt.SampleBytes > 0 && p.sampled(n) {
+		return p.allocSlow(nil, &Request{Size: n}, true)
+	}
 	if c := p.shard(percpu.Pin()); c != nil && c.gate.Enter() {
 		var r ref[C]
 		if uint64(n) < p.classLimit {
@@ -95,6 +98,9 @@ func (p *Pool[C]) Alloc(n int64) (Slice[C], error) {
 // Alloc is [Pool.Alloc] from the cache's own stock.
 func (c *Cache[C]) Alloc(n int64) (Slice[C], error) {
 	p := c.pool
+	if p.opt.SampleBytes > 0 && p.sampled(n) {
+		return p.allocSlow(c, &Request{Size: n}, true)
+	}
 	if c.gate.Enter() {
 		var r ref[C]
 		if uint64(n) < p.classLimit {

@@ -3,7 +3,9 @@ package pool
 import (
 	"fmt"
 	"iter"
+	"math/rand/v2"
 	"runtime"
+	"slices"
 	"strings"
 
 	"github.com/nearmem/nearmem/internal/units"
@@ -68,6 +70,33 @@ func (p *Pool[C]) inUse() iter.Seq[ref[C]] {
 			}
 		}
 	}
+}
+
+// sampled picks a slice with a chance in proportion to its size.
+func (p *Pool[C]) sampled(n int64) bool {
+	return p.opt.SampleBytes > 0 && rand.Int64N(p.opt.SampleBytes) < n
+}
+
+// A Sample stands for the live slices that were allocated from one stack.
+type Sample struct {
+	Stack         []uintptr // as from [runtime.Callers]
+	Slices, Bytes int64     // estimated
+}
+
+// Samples returns a sample for each live slice whose stack was recorded.
+func (p *Pool[C]) Samples() (samples []Sample) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for s, n := range p.notes {
+		switch {
+		case n.stack == nil:
+		case p.opt.Debug || s.size >= p.opt.SampleBytes:
+			samples = append(samples, Sample{slices.Clone(n.stack), 1, s.size})
+		default:
+			samples = append(samples, Sample{slices.Clone(n.stack), (p.opt.SampleBytes + s.size/2) / s.size, p.opt.SampleBytes})
+		}
+	}
+	return samples
 }
 
 // leaks describes what is still in use, or returns nil.

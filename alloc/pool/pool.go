@@ -112,6 +112,10 @@ type Options struct {
 
 	// Debug gives every slice a chunk of its own, and records the stack that asked for it.
 	Debug bool
+
+	// SampleBytes, if positive, records the stack of one allocation for about so
+	// many bytes; see [Pool.Samples].
+	SampleBytes int64
 }
 
 // A Request is an allocation with more to say than its size.

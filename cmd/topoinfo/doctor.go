@@ -82,8 +82,8 @@ func try(m *topology.Machine, call func(page []byte) error, loss, fix string) ch
 		return fine("allowed")
 	case !errors.Is(err, errors.ErrUnsupported):
 		return unknown(err.Error())
-	case !m.NUMA():
-		return fine("unavailable, and not needed with one usable node")
+	case !m.NUMA() || m.FS() == nil:
+		return fine("unavailable, and not needed here")
 	}
 	return costly(fix, "denied: %s", loss)
 }

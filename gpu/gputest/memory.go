@@ -139,9 +139,9 @@ func (m *memory) back() error {
 			m.host = m.device
 			break
 		}
-		b, err := sys.Reserve(units.RoundUp(int(m.Size), sys.PageSize()))
+		b, err := sys.Reserve(units.RoundUp(int(m.Size), sys.PageSize()), -1)
 		if err == nil {
-			m.mappings, err = append(m.mappings, b), sys.Open(b)
+			m.mappings, err = append(m.mappings, b), sys.OpenLazily(b)
 		}
 		if err != nil {
 			m.unback()

@@ -3,9 +3,11 @@ package guest
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -42,7 +44,9 @@ func exhaust(t *testing.T, h *alloc.Heap, size int) (blocks []alloc.Block, err e
 func TestFullNode(t *testing.T) {
 	testenv.Guest(t, "quad")
 	dropCaches(t)
-	_, a := open(t)
+	var log strings.Builder
+	a := must(alloc.New(alloc.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))}))
+	t.Cleanup(func() { assert.NoError(t, a.Close()) })
 	strict := must(a.Heap(numa.On(2)))
 	blocks, err := exhaust(t, strict, 32*mib)
 	assert.ErrorContains(t, err, "node 2")
@@ -58,6 +62,7 @@ func TestFullNode(t *testing.T) {
 	assert.EqualValues(t, 80*mib, at[2]+at[3], "node 3 is the nearest")
 	assert.Positive(t, at[3])
 	assert.Equal(t, at[3], h.Placement().Spilled)
+	assert.Contains(t, log.String(), fmt.Sprintf(`spilled to another node" policy="prefer 2" bytes=%d`, at[3]))
 
 	moving := must(must(a.Heap(numa.On(0))).AllocWith(alloc.Request{Size: 64 * mib, Dedicated: true}))
 	moving.Bytes()[63*mib] = 7

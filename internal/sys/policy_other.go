@@ -15,12 +15,3 @@ func Bind([]byte, Mode, BindFlags, ...int) error { return errors.ErrUnsupported 
 
 // SetPolicy sets the policy of the calling thread, which only Linux can.
 func SetPolicy(Mode, ...int) error { return errors.ErrUnsupported }
-
-// PageNodes stores in nodes[i] the node of the i'th page from addr.
-func PageNodes(uintptr, []int32) error { return errors.ErrUnsupported }
-
-// PageNodesCall names what PageNodes asks.
-const PageNodesCall = ""
-
-// CurrentNode returns the node of the CPU that the caller is running on.
-func CurrentNode() int { return 0 }

@@ -10,8 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Reserve maps n bytes of address space that fault when touched.
-func Reserve(n int) ([]byte, error) {
+// Reserve maps n bytes of address space that fault when touched. The node that
+// they should prefer is for Windows; here, Bind comes afterwards.
+func Reserve(n, _ int) ([]byte, error) {
 	p, err := unix.MmapPtr(-1, 0, nil, uintptr(n), unix.PROT_NONE, anonymous)
 	if err != nil {
 		return nil, err
@@ -28,6 +29,10 @@ func Unmap(b []byte) error { return unix.MunmapPtr(unsafe.Pointer(&b[0]), uintpt
 
 // Open makes reserved memory accessible.
 func Open(b []byte) error { return Protect(b, false) }
+
+// OpenLazily makes reserved memory accessible without Populate: its pages become
+// resident as they are touched.
+func OpenLazily(b []byte) error { return Open(b) }
 
 // Protect makes open or committed memory fault when touched, or undoes that.
 func Protect(b []byte, on bool) error {

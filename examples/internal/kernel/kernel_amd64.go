@@ -8,7 +8,3 @@ func vector(f dot4) dot4 {
 	}
 	return nil
 }
-
-func dot4F32(w *byte, stride int, x *float32, cols int) (y0, y1, y2, y3 float32)
-func dot4F16(w *byte, stride int, x *float32, cols int) (y0, y1, y2, y3 float32)
-func dot4Q8(w *byte, stride int, x *float32, cols int) (y0, y1, y2, y3 float32)

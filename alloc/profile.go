@@ -1,0 +1,35 @@
+package alloc
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"strings"
+
+	"github.com/nearmem/nearmem/internal/pprof"
+)
+
+// WriteProfile writes where the live memory was allocated, for go tool pprof. It
+// has every growable region, and so every shard plan, and an estimate of the
+// blocks from a sample of them, if [Options.SampleBytes] or Checked is set.
+func (a *Allocator) WriteProfile(w io.Writer) error {
+	var p pprof.Profile
+	own := func(function string) bool {
+		return strings.HasPrefix(function, "github.com/nearmem/nearmem/alloc.") || strings.HasPrefix(function, "github.com/nearmem/nearmem/alloc/pool.")
+	}
+	for _, h := range a.allHeaps() {
+		for _, s := range h.pool.Samples() {
+			p.Add(s.Stack, s.Slices, s.Bytes, own)
+		}
+		h.mu.Lock()
+		growables := maps.Clone(h.growables)
+		h.mu.Unlock()
+		for g := range growables {
+			p.Add(g.stack, 1, int64(len(g.Bytes())), own)
+		}
+	}
+	if err := p.Write(w); err != nil {
+		return fmt.Errorf("alloc: write profile: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,98 @@
+package sys
+
+import (
+	"errors"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/windows"
+)
+
+// Kernel32 finds a function that x/sys/windows lacks. It is loaded on first use.
+var Kernel32 = windows.NewLazySystemDLL("kernel32.dll").NewProc
+
+var virtualAllocExNuma = Kernel32("VirtualAllocExNuma")
+
+// bytesAt needs addr to start a mapping of n bytes, outside the Go heap.
+func bytesAt(addr uintptr, n int) []byte { return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), n) }
+
+// Reserve maps n bytes of address space that fault when touched, and whose pages
+// prefer the given node unless it is negative.
+func Reserve(n, node int) ([]byte, error) {
+	var addr uintptr
+	var err error
+	if node < 0 {
+		addr, err = windows.VirtualAlloc(0, uintptr(n), windows.MEM_RESERVE, windows.PAGE_READWRITE)
+	} else {
+		addr, _, err = virtualAllocExNuma.Call(uintptr(windows.CurrentProcess()), 0, uintptr(n), windows.MEM_RESERVE, windows.PAGE_READWRITE, uintptr(node))
+	}
+	if addr == 0 {
+		return nil, err
+	}
+	return bytesAt(addr, n), nil
+}
+
+// Unmap gives back all of a mapping from Reserve.
+func Unmap(b []byte) error { return windows.VirtualFree(Addr(b), 0, windows.MEM_RELEASE) }
+
+// Open does nothing: Windows charges for all that is accessible, so open memory
+// stays reserved until Populate.
+func Open([]byte) error { return nil }
+
+// OpenLazily makes reserved memory accessible without Populate: its pages become
+// resident as they are touched.
+func OpenLazily(b []byte) error {
+	_, err := windows.VirtualAlloc(Addr(b), uintptr(len(b)), windows.MEM_COMMIT, windows.PAGE_READWRITE)
+	return err
+}
+
+// Populate commits open memory.
+func Populate(b []byte, _ bool) error {
+	err := OpenLazily(b)
+	if err == nil {
+		touch(b)
+	}
+	return err
+}
+
+// Discard turns committed memory back into open memory.
+func Discard(b []byte) error {
+	return windows.VirtualFree(Addr(b), uintptr(len(b)), windows.MEM_DECOMMIT)
+}
+
+// Protect makes committed memory fault when touched, or undoes that.
+func Protect(b []byte, on bool) error {
+	protection := uint32(windows.PAGE_READWRITE)
+	if on {
+		protection = windows.PAGE_NOACCESS
+	}
+	return windows.VirtualProtect(Addr(b), uintptr(len(b)), protection, new(uint32))
+}
+
+// Lock keeps committed memory from being paged out, within the process's minimum working set.
+func Lock(b []byte) error { return windows.VirtualLock(Addr(b), uintptr(len(b))) }
+
+// Unlock undoes Lock.
+func Unlock(b []byte) error { return windows.VirtualUnlock(Addr(b), uintptr(len(b))) }
+
+// MapFile maps n bytes of f read-only from off, a multiple of FileAlign.
+func MapFile(f *os.File, off int64, n int) (b []byte, err error) {
+	err = withFD(f, func(fd uintptr) error {
+		section, err := windows.CreateFileMapping(windows.Handle(fd), nil, windows.PAGE_READONLY, 0, 0, nil)
+		if err != nil {
+			return err
+		}
+		addr, err := windows.MapViewOfFile(section, windows.FILE_MAP_READ, uint32(off>>32), uint32(off), uintptr(n))
+		if err == nil {
+			b = bytesAt(addr, n)
+		}
+		return errors.Join(err, windows.CloseHandle(section)) // The view keeps the section.
+	})
+	return b, err
+}
+
+// UnmapFile gives back a mapping from MapFile.
+func UnmapFile(b []byte) error { return windows.UnmapViewOfFile(Addr(b)) }
+
+// FileAlign returns the alignment of offsets for MapFile.
+func FileAlign() int { return 64 << 10 }
