@@ -64,9 +64,9 @@ type Options struct {
 	// their reuse, and records a stack for each. It is slow.
 	Checked bool
 
-	// Mapped keeps the default heap in mapped memory under the race detector,
+	// AlwaysMap keeps the default heap in mapped memory under the race detector,
 	// which otherwise gives it Go memory so that races on blocks are seen.
-	Mapped bool
+	AlwaysMap bool
 
 	// SampleBytes, if positive, records the stack of one block for about so many
 	// bytes, for [Allocator.WriteProfile]. Go's own heap profile uses 512 KiB.

@@ -40,7 +40,7 @@ func must[T any](v T, err error) T {
 }
 
 func TestBlocksAreAlignedDisjointAndExact(t *testing.T) {
-	for _, o := range []alloc.Options{{}, {Mapped: true}, {Checked: true}} {
+	for _, o := range []alloc.Options{{}, {AlwaysMap: true}, {Checked: true}} {
 		a := open(t, o)
 		var blocks []alloc.Block
 		for i, n := range []int{0, 1, 63, 64, 65, 4095, 4096, 4097, 32 << 10, 32<<10 + 1, mib, 5*mib + 3, 1, 4096, 0} {
@@ -88,7 +88,11 @@ func TestBadRequestsNameTheirCause(t *testing.T) {
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
 		assert.ErrorContains(t, err, "negative")
 	}
-	for _, n := range []int{math.MaxInt, math.MaxInt - 63, 1 << 55, 1 << 45} {
+	tooLarge := []int{math.MaxInt, math.MaxInt - 63, 1 << 57}
+	if !testenv.Emulated() {
+		tooLarge = append(tooLarge, 1<<55, 1<<45) // Beyond the address space, and within it.
+	}
+	for _, n := range tooLarge {
 		_, err := a.Alloc(n)
 		assert.ErrorIs(t, err, alloc.ErrNoMemory, n)
 	}
@@ -103,7 +107,7 @@ func TestBadRequestsNameTheirCause(t *testing.T) {
 }
 
 func TestCloseReportsLeaksAndKeepsLiveMemory(t *testing.T) {
-	a := must(alloc.New(alloc.Options{Mapped: true}))
+	a := must(alloc.New(alloc.Options{AlwaysMap: true}))
 	small, large := must(a.Alloc(100)), must(a.AllocWith(alloc.Request{Size: 3 * mib, Name: "kv\x1b"}))
 	require.NoError(t, must(a.Alloc(100)).Free())
 	err := a.Close()
@@ -199,7 +203,7 @@ func TestSteadyStateMakesNoSystemCall(t *testing.T) {
 	if testenv.InChild(t) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 		runtime.LockOSThread()
-		a := open(t, alloc.Options{Mapped: true, NoBind: sys.FastNode() == nil})
+		a := open(t, alloc.Options{AlwaysMap: true, NoBind: sys.FastNode() == nil})
 		steady(a)
 		steady(a)
 		os.Getppid()

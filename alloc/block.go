@@ -41,7 +41,7 @@ func (b Block) Move(off, n int, p numa.Policy) error {
 	case off < 0 || n < 0 || int64(n) > size-int64(off):
 		err = fmt.Errorf("alloc: move: %w: offset %d and length %d do not lie in a block of %d bytes", ErrInvalid, off, n, size)
 	case c.region == nil:
-		err = fmt.Errorf("alloc: move: %w for Go memory under the race detector; set Options.Mapped", errors.ErrUnsupported)
+		err = fmt.Errorf("alloc: move: %w for Go memory under the race detector; set Options.AlwaysMap", errors.ErrUnsupported)
 	default:
 		if c.check != nil && int64(off+n) == size {
 			n = int(pageBytes(size)) - off // The region goes on, with a canary and a guard.

@@ -55,9 +55,9 @@ func TestTrimLowersResidentMemory(t *testing.T) {
 	idle, kept := must(h.Alloc(64*mib)), must(h.Alloc(2*mib))
 	defer kept.Free()
 	require.NoError(t, idle.Free())
-	assert.EqualValues(t, 66*mib, must(h.Usage()).Resident)
+	assert.EqualValues(t, 66*mib, must(h.Residency()).Resident)
 	assert.EqualValues(t, 64*mib, must(h.Trim()))
-	assert.EqualValues(t, 2*mib, must(h.Usage()).Resident)
+	assert.EqualValues(t, 2*mib, must(h.Residency()).Resident)
 }
 
 func TestIdleMemoryIsReleased(t *testing.T) {
@@ -74,11 +74,11 @@ func TestIdleMemoryIsReleased(t *testing.T) {
 func TestTorchTracesStayResidentNearTheirPeak(t *testing.T) {
 	testenv.Native(t)
 	for _, path := range testenv.SharedFiles(t, "traces", "torch_*") {
-		trace, a := must(traces.Read(path)), open(t, alloc.Options{Mapped: true, NoBind: true})
+		trace, a := must(traces.Read(path)), open(t, alloc.Options{AlwaysMap: true, NoBind: true})
 		live := make([]alloc.Block, len(trace))
 		peak := traces.Replay(trace, func(i int) { live[i] = must(a.Alloc(int(trace[i].Size))) }, func(i int) { require.NoError(t, live[i].Free()) })
 		assert.LessOrEqual(t, a.Stats().Peak, peak*5/4+8*mib, path)
-		assert.LessOrEqual(t, must(must(a.Heap(numa.Policy{})).Usage()).Resident, a.Stats().Peak)
+		assert.LessOrEqual(t, must(must(a.Heap(numa.Policy{})).Residency()).Resident, a.Stats().Peak)
 	}
 }
 

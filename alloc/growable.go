@@ -111,9 +111,9 @@ func (g *Growable) resize(n int) error {
 	return nil
 }
 
-// Usage asks the system how much of the region is resident, and how much of that
+// Residency asks the system how much of the region is resident, and how much of that
 // is in huge pages. Only Linux answers.
-func (g *Growable) Usage() (mmap.Usage, error) { return g.region.Usage() }
+func (g *Growable) Residency() (mmap.Residency, error) { return g.region.Residency() }
 
 // Close unmaps the region.
 func (g *Growable) Close() error {

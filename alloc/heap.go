@@ -125,12 +125,12 @@ func (h *Heap) AllocWith(r Request) (Block, error) {
 	return Block{s}, err
 }
 
-// Grow commits n bytes ahead of their use. They count as idle until then.
-func (h *Heap) Grow(n int) error {
+// Preallocate commits n bytes ahead of their use. They count as idle until then.
+func (h *Heap) Preallocate(n int) error {
 	if h.checker != nil {
-		return h.checker.backing.Grow(int64(n))
+		return h.checker.backing.Preallocate(int64(n))
 	}
-	return h.pool.Grow(int64(n))
+	return h.pool.Preallocate(int64(n))
 }
 
 // Trim gives the heap's idle memory back to the system, and returns how much that was.
@@ -148,17 +148,17 @@ func (h *Heap) Placement() numa.Placement {
 	return h.placement
 }
 
-// Usage asks the system how much of the heap is resident, and how much of that
+// Residency asks the system how much of the heap is resident, and how much of that
 // is in huge pages. Only Linux answers, by walking the process's page tables.
-func (h *Heap) Usage() (mmap.Usage, error) {
+func (h *Heap) Residency() (mmap.Residency, error) {
 	h.mu.Lock()
 	regions := h.regions()
 	h.mu.Unlock()
-	var total mmap.Usage
+	var total mmap.Residency
 	for _, r := range regions {
-		u, err := r.Usage()
+		u, err := r.Residency()
 		if err != nil && !errors.Is(err, ErrClosed) {
-			return mmap.Usage{}, err
+			return mmap.Residency{}, err
 		}
 		total.Resident += u.Resident
 		total.Huge += u.Huge

@@ -25,7 +25,7 @@ const refreshAbove = units.MiB
 
 func (a *Allocator) makeDefaultHeaps() error {
 	m := a.opt.Machine
-	goMemory := race.Enabled && !a.opt.Mapped && !a.opt.Checked
+	goMemory := race.Enabled && !a.opt.AlwaysMap && !a.opt.Checked
 	made := map[int]*Heap{}
 	heapOn := func(node int) (h *Heap, err error) {
 		if h = made[node]; h == nil {

@@ -151,7 +151,7 @@ func (h *Heap) goStorage() pool.Storage[*chunk] {
 			err := h.charge(r.Size, func() error {
 				// A make that fails ends the process.
 				if room := h.a.opt.Machine.Memory().Available; r.Size+r.Align > int64(min(uint64(room), math.MaxInt32<<5)) {
-					return fmt.Errorf("%w: too large for Go memory under the race detector; set Options.Mapped", ErrNoMemory)
+					return fmt.Errorf("%w: too large for Go memory under the race detector; set Options.AlwaysMap", ErrNoMemory)
 				}
 				mem := make([]byte, r.Size+r.Align)
 				c.mem = mem[-int64(sys.Addr(mem))&(r.Align-1):][:r.Size]

@@ -179,7 +179,7 @@ func churn() {
 		now, held[slot] = now+int64(sizes[i]-held[slot]), sizes[i]
 		peak, sum = max(peak, now), sum+now
 	}
-	resident := must(must(a.Heap(numa.Policy{})).Usage()).Resident
+	resident := must(must(a.Heap(numa.Policy{})).Residency()).Resident
 	atMost("  resident over peak live", fmt.Sprintf("resident %s; live %s at the peak, %s on average",
 		units.Bytes(resident), units.Bytes(peak), units.Bytes(sum/steps)), float64(resident)/float64(peak), 1.12)
 	for _, b := range live {

@@ -32,7 +32,7 @@ type section struct {
 
 var sections = []section{
 	{"pairs", pairs}, {"churn", churn}, {"handoff", handoff}, {"scale", scale}, {"traces", replayTraces}, {"pack", packTraces},
-	{"ready", ready}, {"load", load}, {"team", barriers}, {"probe", probe},
+	{"ready", ready}, {"load", load}, {"team", barriers}, {"probe", probe}, {"llama", llama},
 }
 
 func main() {

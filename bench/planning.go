@@ -59,7 +59,7 @@ func replayTraces() {
 		}
 		a, blocks := must(alloc.New(alloc.Options{})), make([]alloc.Block, len(trace))
 		traces.Replay(trace, func(i int) { blocks[i] = must(a.Alloc(int(trace[i].Size))) }, func(i int) { check(blocks[i].Free()) })
-		resident := max(must(must(a.Heap(numa.Policy{})).Usage()).Resident, a.Stats().Peak)
+		resident := max(must(must(a.Heap(numa.Policy{})).Residency()).Resident, a.Stats().Peak)
 		atMost(name, fmt.Sprintf("resident %s, peak live %s; the ratio is less 8 MiB", units.Bytes(resident), units.Bytes(peak)),
 			float64(resident-8*units.MiB)/float64(peak), 1.25)
 		check(a.Close())
@@ -87,23 +87,29 @@ func packTraces() {
 // scale compares a pool that holds little with one that holds 10 million slices
 // in 10,000 chunks. Alternating sizes keep the large slices out of the caches.
 func scale() {
-	measure := func(slicesLive int) (p *pool.Pool[int], pause float64) {
-		p = offsetsOnly(pool.Options{ChunkSize: 64 * units.KiB})
+	fill := func(slicesLive int) *pool.Pool[int] {
+		p := offsetsOnly(pool.Options{ChunkSize: 64 * units.KiB})
 		for range slicesLive {
 			must(p.Alloc(64))
 		}
-		var pauses []float64
-		for range 21 {
-			var stats runtime.MemStats
-			runtime.GC()
-			runtime.ReadMemStats(&stats)
-			pauses = append(pauses, float64(stats.PauseNs[(stats.NumGC+255)%256]))
-		}
-		slices.Sort(pauses)
-		return p, pauses[10] / 1e3
+		return p
 	}
-	few, fewPause := measure(1000)
-	many, manyPause := measure(10_240_000)
+	pause := func(name string, slicesLive int) runner {
+		return runner{name, func() float64 {
+			defer runtime.KeepAlive(fill(slicesLive))
+			var pauses []float64
+			for range 51 {
+				var stats runtime.MemStats
+				runtime.GC()
+				runtime.ReadMemStats(&stats)
+				pauses = append(pauses, float64(stats.PauseNs[(stats.NumGC+255)%256]))
+			}
+			slices.Sort(pauses)
+			return pauses[25] / 1e3
+		}}
+	}
+	pauses := race(5, pause("few", 1000), pause("many", 10_240_000))
+	few, many := fill(1000), fill(10_240_000)
 	work := func(p *pool.Pool[int]) func(int) {
 		return func(times int) {
 			for range times {
@@ -116,5 +122,5 @@ func scale() {
 	m := race(31, perOp("few", 1, work(few)), perOp("many", 1, work(many)))
 	s := many.Stats().Total
 	note(fmt.Sprintf("%d slices, %d chunks", s.Slices, s.Chunks), figures(m, "ns for three pairs", "few", "many"))
-	note("  GC pause", fmt.Sprintf("few %.0f, many %.0f µs", fewPause, manyPause))
+	note("  GC pause", figures(pauses, "µs", "few", "many"))
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/nearmem/nearmem/cacheinfo"
+	"github.com/nearmem/nearmem/internal/testenv"
 	"github.com/nearmem/nearmem/topology"
 )
 
@@ -45,7 +46,7 @@ func TestProcessorAgreesWithTheSystem(t *testing.T) {
 	m.Caches = nil
 	processor := cacheinfo.Of(m)
 	assert.NotEqual(t, cacheinfo.FromSystem, processor.LineSource)
-	if system.LineSource == cacheinfo.FromSystem && processor.LineSource == cacheinfo.FromCPUID && os.Getenv("NEARMEM_EMULATED") == "" {
+	if system.LineSource == cacheinfo.FromSystem && processor.LineSource == cacheinfo.FromCPUID && !testenv.Emulated() {
 		assert.Equal(t, system.Line, processor.Line)
 	}
 }

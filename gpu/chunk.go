@@ -40,7 +40,7 @@ func (d *Device) newChunk(spec chunkSpec) (_ *chunk, err error) {
 	}()
 	if spec.buffered {
 		var needs driver.Requirements
-		if c.buffer, needs, err = d.driver.CreateBuffer(a.Size, d.opt.Usage, a.Import != nil); err != nil {
+		if c.buffer, needs, err = d.driver.CreateBuffer(a.Size, d.opt.BufferUsage, a.Import != nil); err != nil {
 			return nil, err
 		}
 		if a.Import != nil {

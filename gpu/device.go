@@ -55,9 +55,9 @@ var (
 
 // Options configure a device. The zero value works on every device.
 type Options struct {
-	// Usage is added to every buffer's VkBufferUsageFlags, which always allow
+	// BufferUsage is added to every buffer's VkBufferUsageFlags, which always allow
 	// transfers, storage and, where the device has them, device addresses.
-	Usage uint32
+	BufferUsage uint32
 
 	// Limit caps the bytes of all the device's allocations. Zero leaves only the
 	// heaps' budgets.
@@ -136,7 +136,7 @@ func (d *Device) start() error {
 		return fmt.Errorf("%w: want a limit that is not negative, staging that is imported or the driver's, and at least 1 MiB of it", ErrInvalid)
 	}
 	// Every buffer with the same usage can use the same types.
-	probe, needs, err := d.driver.CreateBuffer(256, o.Usage, false)
+	probe, needs, err := d.driver.CreateBuffer(256, o.BufferUsage, false)
 	if err != nil {
 		return err
 	}

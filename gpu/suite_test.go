@@ -263,7 +263,7 @@ func streaming(t *testing.T, open opener) {
 }
 
 func register(t *testing.T, open opener) {
-	d, a := open(gpu.Options{}), must(alloc.New(alloc.Options{Mapped: true}))
+	d, a := open(gpu.Options{}), must(alloc.New(alloc.Options{AlwaysMap: true}))
 	block, data := must(a.AllocWith(alloc.Request{Size: mib, Align: 64 * kib, Dedicated: true})), random(mib, 4)
 	defer func() { assert.NoError(t, a.Close()) }()
 	copy(block.Bytes(), data)

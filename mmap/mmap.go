@@ -130,7 +130,7 @@ func reserve(node, size int, o Options) (*Region, error) {
 // Bytes returns the whole region, committed or not. It is invalid after Close.
 func (r *Region) Bytes() []byte { return r.mem[:r.size:r.size] }
 
-// Pages returns the page size that commits try first. [Region.Usage] tells what
+// Pages returns the page size that commits try first. [Region.Residency] tells what
 // they really got.
 func (r *Region) Pages() Pages { return r.opt.Pages }
 
@@ -141,26 +141,26 @@ func (r *Region) Committed() int64 {
 	return int64(r.committed.total())
 }
 
-// Usage is the system's account of some memory, in bytes.
-type Usage struct {
+// Residency is the system's account of some memory, in bytes.
+type Residency struct {
 	Resident int64
 	Huge     int64 // the part of Resident in huge pages of any kind
 }
 
-// Usage asks the system how much of the region is resident, and in what pages.
+// Residency asks the system how much of the region is resident, and in what pages.
 // Only Linux answers.
-func (r *Region) Usage() (Usage, error) {
+func (r *Region) Residency() (Residency, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed {
-		return Usage{}, fmt.Errorf("mmap: usage: %w", ErrClosed)
+		return Residency{}, fmt.Errorf("mmap: residency: %w", ErrClosed)
 	}
 	lo := sys.Addr(r.mem)
 	mappings, err := procmaps.Ranges("/proc/self/smaps", lo, lo+uintptr(len(r.mem)))
 	if err != nil {
-		return Usage{}, fmt.Errorf("mmap: usage: %w: %w", errors.ErrUnsupported, err)
+		return Residency{}, fmt.Errorf("mmap: residency: %w: %w", errors.ErrUnsupported, err)
 	}
-	var u Usage
+	var u Residency
 	for _, m := range mappings {
 		u.Resident += m.Resident
 		u.Huge += m.Transparent + m.Explicit

@@ -59,7 +59,7 @@ func TestResidentMemoryFollowsCommitAndRelease(t *testing.T) {
 	testenv.Native(t)
 	r := region(t, 1<<36, Options{})
 	resident := func() int64 {
-		u, err := r.Usage()
+		u, err := r.Residency()
 		require.NoError(t, err)
 		return u.Resident
 	}
@@ -131,7 +131,7 @@ func TestBadRequests(t *testing.T) {
 
 func TestMapFile(t *testing.T) {
 	data := bytes.Repeat([]byte("0123456"), 50_000)
-	path := filepath.Join(t.TempDir(), "data")
+	path := filepath.Join(testenv.TempDir(t), "data")
 	require.NoError(t, os.WriteFile(path, data, 0o600))
 	f, err := os.Open(path)
 	require.NoError(t, err)

@@ -108,8 +108,8 @@ func (r *Region) Placement() Placement {
 	return Placement{r.policy, r.mechanism, r.mechanism == Mbind, r.mem.Pages(), r.spilled.Load(), r.demoted.Load()}
 }
 
-// Usage asks the system how much of the region is resident, and in what pages.
-func (r *Region) Usage() (mmap.Usage, error) { return r.mem.Usage() }
+// Residency asks the system how much of the region is resident, and in what pages.
+func (r *Region) Residency() (mmap.Residency, error) { return r.mem.Residency() }
 
 // Commit makes the pages that hold n bytes from off resident, following the
 // policy. What is already committed keeps its contents and its place. After an

@@ -171,9 +171,9 @@ func (p *Pool[C]) zero(s Slice[C], fresh interval) (Slice[C], error) {
 	return s, nil
 }
 
-// Grow makes sure that n bytes can be had in one piece without asking storage.
+// Preallocate makes sure that n bytes can be had in one piece without asking storage.
 // They count as idle, so trimming gives them back.
-func (p *Pool[C]) Grow(n int64) error {
+func (p *Pool[C]) Preallocate(n int64) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var e extent[C]
@@ -187,7 +187,7 @@ func (p *Pool[C]) Grow(n int64) error {
 		e, err = p.carve(nil, p.round(n), 0)
 	}
 	if err != nil {
-		return fmt.Errorf("pool: grow by %d bytes: %w", n, err)
+		return fmt.Errorf("pool: preallocate %d bytes: %w", n, err)
 	}
 	p.freeBlock(e.block)
 	return nil

@@ -33,10 +33,10 @@ func TestChunksFitTheRequestAndTheStorage(t *testing.T) {
 	assert.Zero(t, d.committed)
 }
 
-func TestGrowPreallocates(t *testing.T) {
+func TestPreallocate(t *testing.T) {
 	d := &device{unit: mib}
 	p := open(t, d, pool.Options{})
-	require.NoError(t, p.Grow(64*mib))
+	require.NoError(t, p.Preallocate(64*mib))
 	calls := d.calls
 	for range 63 {
 		defer must(p.Alloc(mib)).Free()
@@ -44,7 +44,7 @@ func TestGrowPreallocates(t *testing.T) {
 	defer must(p.Alloc(1)).Free()
 	assert.Equal(t, calls, d.calls)
 	assert.Equal(t, []pool.SizeStats{{Size: 64, Hits: 1}, {Size: mib, Hits: 63}}, p.Stats().Sizes)
-	assert.ErrorIs(t, p.Grow(-1), pool.ErrInvalid)
+	assert.ErrorIs(t, p.Preallocate(-1), pool.ErrInvalid)
 }
 
 func TestChildGivesAllBackButWhatIsHeld(t *testing.T) {
@@ -186,7 +186,7 @@ func TestCommittedMemoryIsUsedBeforeMoreIsAskedFor(t *testing.T) {
 	defer must(p.Alloc(2 * mib)).Free()
 	require.NoError(t, hole.Free())
 	must(p.Trim()) // The best fit for 4 MiB is now released.
-	require.NoError(t, p.Grow(16*mib))
+	require.NoError(t, p.Preallocate(16*mib))
 	calls := d.calls
 	require.NoError(t, must(p.Alloc(4*mib)).Free())
 	assert.Equal(t, calls, d.calls)

@@ -166,7 +166,7 @@ func (p *Plan) Add(t Tensor) *Placed {
 }
 
 // AllDomains stands for memory that is interleaved over every domain's nodes, in
-// [Plan.Reserve] and [Plan.Heap].
+// [Plan.SetAside] and [Plan.Heap].
 const AllDomains = -1
 
 // nodesOf returns the nodes of a domain, which are none if there is no such domain.
@@ -179,13 +179,13 @@ func (p *Plan) nodesOf(domain int) (nodes topology.Set) {
 	return nodes
 }
 
-// Reserve counts n more bytes against a domain's nodes when checking the fit,
+// SetAside counts n more bytes against a domain's nodes when checking the fit,
 // for what the caller will allocate from [Plan.Heap], such as a KV cache.
-func (p *Plan) Reserve(domain int, n int64) {
+func (p *Plan) SetAside(domain int, n int64) {
 	switch nodes := p.nodesOf(domain); {
 	case p.err != nil:
 	case nodes.Empty() || n < 0 || n > maxSize:
-		p.err = fmt.Errorf("shard: %w: reserve %d bytes in domain %d of %d", ErrInvalid, n, domain, len(p.domains))
+		p.err = fmt.Errorf("shard: %w: set aside %d bytes in domain %d of %d", ErrInvalid, n, domain, len(p.domains))
 	default:
 		a := p.areaOn(nodes)
 		a.room = min(a.room+n, maxSize)

@@ -47,7 +47,7 @@ func setUp(t *testing.T, spec string, workers int) (*alloc.Allocator, *team.Team
 func randomFile(t *testing.T, size int) (*os.File, []byte) {
 	data := make([]byte, size)
 	must(rand.NewChaCha8([32]byte{}).Read(data))
-	path := filepath.Join(t.TempDir(), "model")
+	path := filepath.Join(testenv.TempDir(t), "model")
 	require.NoError(t, os.WriteFile(path, data, 0o600))
 	f := must(os.Open(path))
 	t.Cleanup(func() { _ = f.Close() })
@@ -149,12 +149,12 @@ func TestFitTouchesNothing(t *testing.T) {
 	for _, strict := range []bool{false, true} {
 		plan := shard.NewPlanWith(a, tm.Domains(), shard.Options{Strict: strict, Scratch: 512 * mib})
 		plan.Add(shard.Tensor{Rows: 12, RowBytes: 1 << 30, Layout: shard.Single, Nodes: topology.SetOf(1)})
-		plan.Reserve(1, 700*mib)
+		plan.SetAside(1, 700*mib)
 		fits, err := plan.Fit()
 		assert.Equal(t, []shard.NodeFit{{Need: 512 * mib, Available: 10 << 30}, {Node: 1, Need: 12<<30 + 1212*mib, Available: 10 << 30}}, fits)
 		if !strict {
 			require.NoError(t, err, "the rest can spill to node 0")
-			plan.Reserve(0, 8<<30)
+			plan.SetAside(0, 8<<30)
 		}
 		err = plan.Commit(t.Context())
 		assert.ErrorIs(t, err, shard.ErrNoMemory)

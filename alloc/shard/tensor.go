@@ -135,7 +135,7 @@ func (t *Placed) parts(w *team.Worker, yield func(Part) bool) {
 	if t.plan.state != committed {
 		panic(fmt.Errorf("shard: tensor %q: %w: its plan is not committed, or is closed", t.spec.Name, ErrInvalid))
 	}
-	if n := w.Domains(); n != len(t.shares) {
+	if n := w.NumDomains(); n != len(t.shares) {
 		panic(fmt.Errorf("shard: tensor %q: %w: the plan has %d domains and the team %d", t.spec.Name, ErrInvalid, len(t.shares), n))
 	}
 	all := t.Part(w.Domain())
@@ -180,7 +180,7 @@ func (t *Placed) Row(domain, row int) []byte {
 // partials can be reused when it returns.
 func Sum[T ~float32 | ~float64 | ~int32 | ~int64 | ~int](w *team.Worker, t *Placed, y []T, partials [][]T) {
 	w.Barrier()
-	lo, hi := w.Slice(len(y))
+	lo, hi := w.Portion(len(y))
 	clear(y[lo:hi])
 	for domain, s := range t.shares {
 		for i := max(lo, s.lo); i < min(hi, s.hi); i++ {

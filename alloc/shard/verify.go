@@ -48,7 +48,7 @@ func (p *Plan) Verify() (Report, error) {
 	var err error
 	for _, a := range p.areas {
 		r := Range{Nodes: a.nodes, Placement: a.heap.Placement(), Huge: -1}
-		if u, err := a.mem.Usage(); err == nil {
+		if u, err := a.mem.Residency(); err == nil {
 			r.Huge = min(u.Huge, int64(a.size))
 		}
 		err = errors.Join(err, add(r, a.mem.Bytes()))

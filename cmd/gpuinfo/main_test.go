@@ -45,7 +45,7 @@ func TestRealDevice(t *testing.T) {
 }
 
 func TestAFailedDeviceIsShownAndFails(t *testing.T) {
-	table := filepath.Join(t.TempDir(), "table.json")
+	table := filepath.Join(testenv.TempDir(t), "table.json")
 	text := `{"name": "x\u001b[2J", "device_type": "discrete", "heaps": [{"size": 1073741824, "flags": 1}], "types": [{"heap": 0, "flags": 1}]}`
 	require.NoError(t, os.WriteFile(table, []byte(text), 0o600))
 	var out strings.Builder

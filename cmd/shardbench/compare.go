@@ -188,7 +188,7 @@ func (b *bench) prepareBaseline(l *layoutResult, m matrix) (contender, error) {
 		return contender{}, errors.Join(io.ErrUnexpectedEOF, err)
 	}
 	l.ReadySeconds, l.Mechanism = time.Since(start).Seconds(), numa.None
-	workers, stride, domains := b.team.Size(), 4*m.cols, b.team.Domains()
+	workers, stride, domains := b.team.Workers(), 4*m.cols, b.team.Domains()
 	rowOf := func(worker int) int { return m.rows * worker / workers }
 	// Goroutines have no node. This is what they would find if they were spread as the team is.
 	worker := 0

@@ -71,7 +71,7 @@ func (s samples) quantile(q float64) float64 {
 
 func newResult(b *bench, m matrix) *result {
 	r := &result{
-		Version: jsonVersion, Rows: m.rows, Cols: m.cols, Workers: b.team.Size(), Pinning: b.team.Pinning().String(),
+		Version: jsonVersion, Rows: m.rows, Cols: m.cols, Workers: b.team.Workers(), Pinning: b.team.Pinning().String(),
 		Kernel: kernel.Name(), Layouts: []*layoutResult{{Name: goHeap}},
 	}
 	for _, d := range b.team.Domains() {

@@ -75,7 +75,10 @@ func svgText(t *testing.T, svg string) (text string) {
 }
 
 func TestRealMachines(t *testing.T) {
-	for _, capture := range testenv.SharedFiles(t, "machines", "*.tar.gz") {
+	for i, capture := range testenv.SharedFiles(t, "machines", "*.tar.gz") {
+		if testing.Short() && i%8 != 0 {
+			continue
+		}
 		t.Run(filepath.Base(capture), func(t *testing.T) {
 			t.Parallel()
 			report := topoinfo(t, "--json", "--from", capture)
@@ -83,7 +86,7 @@ func TestRealMachines(t *testing.T) {
 			assert.Less(t, strings.Count(topoinfo(t, "--from", capture), "\n"), 50, "it fits a screen")
 			assert.Contains(t, svgText(t, topoinfo(t, "--svg", "--from", capture)), "package 0")
 
-			snapshot := filepath.Join(t.TempDir(), "snapshot.tar.gz")
+			snapshot := filepath.Join(testenv.TempDir(t), "snapshot.tar.gz")
 			topoinfo(t, "snapshot", snapshot, "--from", capture)
 			assert.Equal(t, report, topoinfo(t, "--json", "--from", snapshot))
 			assert.Equal(t, topoinfo(t, "doctor", "--from", capture), topoinfo(t, "doctor", "--from", snapshot))
@@ -106,13 +109,13 @@ func TestSyntheticMachine(t *testing.T) {
       └─ L3 32 MiB     CPUs 0-255
          └─ 32 × core  CPUs 0-255  2 threads, L2 1 MiB, L1d 32 KiB, L1i 32 KiB
 `)
-	snapshot := filepath.Join(t.TempDir(), "snapshot")
+	snapshot := filepath.Join(testenv.TempDir(t), "snapshot")
 	topoinfo(t, "snapshot", snapshot, "--synthetic", spec)
 	assert.Equal(t, topoinfo(t, "--json", "--synthetic", spec), topoinfo(t, "--json", "--from", snapshot))
 }
 
 func folder(t *testing.T, files map[string]string) string {
-	dir := t.TempDir()
+	dir := testenv.TempDir(t)
 	for name, text := range files {
 		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))

@@ -12,8 +12,8 @@ import (
 type worker interface {
 	// Barrier waits for all workers.
 	Barrier()
-	// Slice returns this worker's part of n items.
-	Slice(n int) (lo, hi int)
+	// Portion returns this worker's part of n items.
+	Portion(n int) (lo, hi int)
 	// multiply does this worker's part of y = w x. All of y is there after a barrier.
 	multiply(y []float32, w *tensor, x []float32)
 	// row returns a whole row of a tensor.
@@ -81,14 +81,14 @@ func (d *decoder) forward(w worker, token, position int) {
 		w.multiply(d.k, l.k, normed)
 		w.multiply(d.v, l.v, normed)
 		w.Barrier()
-		for head, end := w.Slice(d.kvHeads); head < end; head++ {
+		for head, end := w.Portion(d.kvHeads); head < end; head++ {
 			key := d.head(d.k, head)
 			rotate(key, angles)
 			copy(d.cache[d.slot(position, i, head, 0):], key)
 			copy(d.cache[d.slot(position, i, head, 1):], d.head(d.v, head))
 		}
 		w.Barrier()
-		for head, end := w.Slice(d.heads); head < end; head++ {
+		for head, end := w.Portion(d.heads); head < end; head++ {
 			rotate(d.head(d.q, head), angles)
 			d.attend(i, head, scores)
 		}
@@ -99,7 +99,7 @@ func (d *decoder) forward(w worker, token, position int) {
 		w.multiply(d.gate, l.gate, normed)
 		w.multiply(d.up, l.up, normed)
 		w.Barrier()
-		for j, end := w.Slice(d.hidden); j < end; j++ {
+		for j, end := w.Portion(d.hidden); j < end; j++ {
 			d.gate[j] *= d.up[j] / float32(1+math.Exp(-float64(d.gate[j])))
 		}
 		w.Barrier()

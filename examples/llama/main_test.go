@@ -4,7 +4,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 	"testing"
@@ -112,7 +111,7 @@ func TestBadModelsGiveOneClearError(t *testing.T) {
 	} {
 		assert.ErrorContains(t, run(t.Context(), []string{"--model", path}, io.Discard, io.Discard), reason)
 	}
-	if deep := tiny; runtime.GOOS == "linux" {
+	if deep := tiny; !testenv.Emulated() {
 		deep.Layers, deep.KVHeads = 400, 4 // 3 TiB of KV cache.
 		path := write(t, deep)
 		assert.ErrorContains(t, run(t.Context(), []string{"--model", path, "--context", "16777216"}, io.Discard, io.Discard), "is short by")

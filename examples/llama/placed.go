@@ -40,7 +40,7 @@ func loadPlaced(ctx context.Context, d *decoder, o options, stderr io.Writer) (e
 	if err := p.load(ctx, o, stderr); err != nil {
 		return nil, errors.Join(err, p.close())
 	}
-	p.workers = make([]placedWorker, p.team.Size())
+	p.workers = make([]placedWorker, p.team.Workers())
 	p.job = func(k *team.Worker) {
 		w := &p.workers[k.ID()]
 		w.Worker, w.engine, w.arena = k, p, p.plan.Arena(k)
@@ -69,7 +69,7 @@ func (p *placed) load(ctx context.Context, o options, stderr io.Writer) error {
 			Layout: p.layoutOf(t, o.layout), BlockBytes: t.BlockBytes,
 		}))
 	}
-	p.plan.Reserve(shard.AllDomains, int64(p.context)*int64(p.kvBytes())+4*int64(p.activations()))
+	p.plan.SetAside(shard.AllDomains, int64(p.context)*int64(p.kvBytes())+4*int64(p.activations()))
 	if err := p.plan.Commit(ctx); err != nil { // It checks the fit before it touches a page.
 		return err
 	}
@@ -143,7 +143,7 @@ func (p *placed) report() (string, error) {
 		return "", err
 	}
 	kv, err := numa.Where(p.kv.Bytes())
-	return fmt.Sprintf("%d workers in %d domains, pinning %v\n%vKV cache: %v\n", p.team.Size(), len(p.team.Domains()), p.team.Pinning(), weights, kv), err
+	return fmt.Sprintf("%d workers in %d domains, pinning %v\n%vKV cache: %v\n", p.team.Workers(), len(p.team.Domains()), p.team.Pinning(), weights, kv), err
 }
 
 func (p *placed) close() (err error) {

@@ -86,12 +86,12 @@ func (w *plainWorker) Barrier() {
 	}
 }
 
-func (w *plainWorker) Slice(n int) (lo, hi int) {
+func (w *plainWorker) Portion(n int) (lo, hi int) {
 	return n * w.id / len(w.engine.workers), n * (w.id + 1) / len(w.engine.workers)
 }
 
 func (w *plainWorker) multiply(y []float32, t *tensor, x []float32) {
-	lo, hi := w.Slice(t.rows)
+	lo, hi := w.Portion(t.rows)
 	t.MatVec(y[lo:hi], w.row(t, lo), t.rowBytes(), x)
 }
 

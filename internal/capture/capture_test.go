@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nearmem/nearmem/internal/testenv"
 	"github.com/nearmem/nearmem/topology"
 )
 
@@ -66,7 +67,7 @@ func TestArchivesAsPeopleMakeThem(t *testing.T) {
 }
 
 func TestLinksCannotLeave(t *testing.T) {
-	outside := filepath.Join(t.TempDir(), "outside")
+	outside := filepath.Join(testenv.TempDir(t), "outside")
 	require.NoError(t, os.WriteFile(outside, []byte("x"), 0o600))
 	tree, err := Read(bytes.NewReader(archive(
 		"beside=x", "top/sys/a->"+outside, "top/sys/b->"+strings.Repeat("../", 20)+outside, "top/sys/c->../../beside", "top/sys/d->d", "top/sys/e=>"+outside)))

@@ -54,7 +54,7 @@ func TestFullNode(t *testing.T) {
 	for _, b := range blocks {
 		assertOn(t, 2, b.Bytes())
 	}
-	assert.EqualValues(t, len(blocks)*32*mib, must(strict.Usage()).Resident, "the refused block left nothing")
+	assert.EqualValues(t, len(blocks)*32*mib, must(strict.Residency()).Resident, "the refused block left nothing")
 
 	h := must(a.Heap(numa.Prefer(2)))
 	b := must(h.Alloc(80 * mib))
@@ -218,7 +218,7 @@ func TestHugePagePoolOnTheWrongNode(t *testing.T) {
 			clear(b.Bytes())
 			assertOn(t, c.node, b.Bytes())
 			taken := (8 - must(strconv.Atoi(read(hugePool(0, "free_hugepages"))[:1]))) * 2 * mib
-			assert.Equal(t, mmap.Usage{Resident: int64(c.size), Huge: int64(taken)}, must(h.Usage()))
+			assert.Equal(t, mmap.Residency{Resident: int64(c.size), Huge: int64(taken)}, must(h.Residency()))
 			assert.True(t, c.huge < 0 || c.huge == taken, "%+v took %d", c, taken)
 			require.NoError(t, b.Free())
 			must(h.Trim())
@@ -235,7 +235,7 @@ func TestHugePagePoolOnTheWrongNode(t *testing.T) {
 	r := must(numa.Reserve(m, numa.On(0), 6*mib, numa.Options{Options: mmap.Options{Pages: mmap.Huge1G}}))
 	defer r.Close()
 	require.NoError(t, r.Commit(0, 6*mib))
-	assert.Equal(t, mmap.Usage{Resident: 6 * mib, Huge: 6 * mib}, must(r.Usage()), "1 GiB falls back to 2 MiB")
+	assert.Equal(t, mmap.Residency{Resident: 6 * mib, Huge: 6 * mib}, must(r.Residency()), "1 GiB falls back to 2 MiB")
 }
 
 func TestLockingKnowsItsLimit(t *testing.T) {
@@ -296,7 +296,7 @@ func TestUnderNumactl(t *testing.T) {
 	_, err := a.Heap(numa.On(1))
 	assert.ErrorContains(t, err, "memory policy")
 	tm := must(team.New(m, team.Options{}))
-	assert.Equal(t, 4, tm.Size())
+	assert.Equal(t, 4, tm.Workers())
 	require.NoError(t, tm.Close())
 	// The inherited binding would kill on a full node.
 	blocks, _ := exhaust(t, must(a.Heap(numa.Policy{})), 16*mib)
@@ -343,6 +343,6 @@ func TestReservingUnderMlockall(t *testing.T) {
 	require.NoError(t, unix.Mlockall(unix.MCL_FUTURE))
 	r := must(mmap.Reserve(1<<32, mmap.Options{}))
 	require.NoError(t, unix.Munlockall())
-	assert.Zero(t, must(r.Usage()).Resident)
+	assert.Zero(t, must(r.Residency()).Resident)
 	require.NoError(t, r.Close())
 }

@@ -14,6 +14,7 @@ package sys
 
 import (
 	"os"
+	"runtime/debug"
 	"sync/atomic"
 	"unsafe"
 )
@@ -25,10 +26,18 @@ func PageSize() int { return os.Getpagesize() }
 func Addr(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 
 // touch faults in each page of b for writing without changing its contents.
-func touch(b []byte) {
-	for i, page := 0, PageSize(); i < len(b); i += page {
+func touch(b []byte, page int) {
+	for i := 0; i < len(b); i += page {
 		atomic.AddUint32((*uint32)(unsafe.Pointer(&b[i])), 0)
 	}
+}
+
+// faults reports whether f was stopped by a memory fault.
+func faults(f func()) (faulted bool) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() { faulted = recover() != nil }()
+	f()
+	return false
 }
 
 // Extend returns the first n bytes of the mapping that b starts, which must

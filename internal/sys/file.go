@@ -4,7 +4,6 @@ import (
 	"errors"
 	"os"
 	"runtime"
-	"runtime/debug"
 )
 
 // ErrTruncated means that a mapped page no longer has a file behind it.
@@ -24,17 +23,15 @@ func withFD(f *os.File, use func(fd uintptr) error) error {
 }
 
 // readPages faults in each page of a mapped file.
-func readPages(b []byte) (err error) {
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if recover() != nil {
-			err = ErrTruncated
-		}
-	}()
+func readPages(b []byte) error {
 	var sum byte
-	for i, page := 0, PageSize(); i < len(b); i += page {
-		sum += b[i]
+	defer func() { runtime.KeepAlive(sum) }()
+	if faults(func() {
+		for i, page := 0, PageSize(); i < len(b); i += page {
+			sum += b[i]
+		}
+	}) {
+		return ErrTruncated
 	}
-	runtime.KeepAlive(sum)
 	return nil
 }

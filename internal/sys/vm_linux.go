@@ -64,17 +64,21 @@ func Remap(b []byte, hugePage int) error {
 
 // Populate commits open memory. explicit says that b comes from a huge-page pool.
 func Populate(b []byte, explicit bool) error {
-	for {
-		err := unix.Madvise(b, unix.MADV_POPULATE_WRITE)
-		switch {
-		case errors.Is(err, unix.EINTR):
-		case errors.Is(err, unix.EINVAL) && !explicit: // Before Linux 5.14.
-			touch(b)
-			return nil
-		default:
-			return err
+	_, err := retry(func() (int, error) { return 0, unix.Madvise(b, unix.MADV_POPULATE_WRITE) })
+	missing := errors.Is(err, unix.EINVAL) // Before Linux 5.14.
+	switch {
+	case explicit && (missing || err == nil):
+		// Emulators say yes to the call and do nothing, and a short pool would then
+		// be a SIGBUS later. One touch for each huge page is cheap.
+		if faults(func() { touch(b, 2<<20) }) {
+			return unix.EFAULT
 		}
+	case missing:
+		touch(b, PageSize())
+	default:
+		return err
 	}
+	return nil
 }
 
 // Discard turns committed, unlocked memory back into open memory. It keeps the
@@ -84,7 +88,7 @@ func Discard(b []byte) error { return unix.Madvise(b, unix.MADV_DONTNEED) }
 // PopulateFile faults in part of a mapping from MapFile.
 func PopulateFile(b []byte) error {
 	if unix.Madvise(b, unix.MADV_POPULATE_READ) == nil {
-		return nil
+		b = b[len(b)-1:] // In case an emulator only said so: truncation takes the end first.
 	}
 	return readPages(b)
 }

@@ -8,7 +8,7 @@ const anonymous = unix.MAP_PRIVATE | unix.MAP_ANON
 
 // Populate commits open memory.
 func Populate(b []byte, _ bool) error {
-	touch(b)
+	touch(b, PageSize())
 	return nil
 }
 

@@ -50,7 +50,7 @@ func OpenLazily(b []byte) error {
 func Populate(b []byte, _ bool) error {
 	err := OpenLazily(b)
 	if err == nil {
-		touch(b)
+		touch(b, PageSize())
 	}
 	return err
 }

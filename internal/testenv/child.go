@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 )
@@ -35,11 +36,15 @@ func Isolated(t testing.TB, launcher ...string) bool {
 	return false
 }
 
+// Emulated reports whether the tests run under qemu-user or Wine. Both keep a
+// record of every reserved page, so reserving terabytes there takes real memory.
+func Emulated() bool { return os.Getenv("NEARMEM_EMULATED") != "" }
+
 // Native skips a test that needs a real Linux kernel under it, and not an
 // emulator of system calls such as qemu-user.
 func Native(t testing.TB) {
 	t.Helper()
-	if _, err := os.Stat("/proc/self/smaps"); err != nil || os.Getenv("NEARMEM_EMULATED") != "" {
+	if _, err := os.Stat("/proc/self/smaps"); err != nil || Emulated() || runtime.GOOS != "linux" {
 		t.Skip("needs a Linux kernel")
 	}
 }

@@ -76,3 +76,27 @@ func Guest(t testing.TB, shapes ...string) {
 		t.Skipf("needs a NUMA guest %v: run tools/guest-tests", shapes)
 	}
 }
+
+// TempDir is t.TempDir, but for Wine 8, where os.RemoveAll does not work.
+func TempDir(t testing.TB) string {
+	t.Helper()
+	if runtime.GOOS != "windows" || !Emulated() {
+		return t.TempDir()
+	}
+	dir, err := os.MkdirTemp("", "test")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var remove func(path string)
+	remove = func(path string) {
+		entries, _ := os.ReadDir(path) // A file has none.
+		for _, e := range entries {
+			remove(filepath.Join(path, e.Name()))
+		}
+		if err := os.Remove(path); err != nil {
+			t.Error(err)
+		}
+	}
+	t.Cleanup(func() { remove(dir) })
+	return dir
+}

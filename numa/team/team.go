@@ -152,8 +152,8 @@ func (t *Team) stop() {
 	t.stops = nil
 }
 
-// Size returns the number of workers.
-func (t *Team) Size() int { return len(t.workers) }
+// Workers returns the number of workers.
+func (t *Team) Workers() int { return len(t.workers) }
 
 // Domains returns the domains that have workers, each with its number of them.
 func (t *Team) Domains() []topology.Domain { return slices.Clone(t.domains) }

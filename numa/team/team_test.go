@@ -79,12 +79,12 @@ func TestShareCoversEachItemOnceInEachDomain(t *testing.T) {
 	}
 }
 
-func TestSliceCoversEachItemOnce(t *testing.T) {
+func TestPortionCoversEachItemOnce(t *testing.T) {
 	tm := start(t, machine(t, "core:5"), team.Options{})
 	for _, n := range []int{0, 3, 17} {
 		seen := make([]byte, n)
 		require.NoError(t, tm.Run(func(k *team.Worker) {
-			for lo, hi := k.Slice(n); lo < hi; lo++ {
+			for lo, hi := k.Portion(n); lo < hi; lo++ {
 				seen[lo]++
 			}
 		}))

@@ -34,8 +34,8 @@ type tickets struct {
 // ID returns the worker's index in the team. A domain's workers are consecutive.
 func (w *Worker) ID() int { return w.id }
 
-// Domains returns the number of domains in the team.
-func (w *Worker) Domains() int { return len(w.team.domains) }
+// NumDomains returns the number of domains in the team.
+func (w *Worker) NumDomains() int { return len(w.team.domains) }
 
 // Domain returns the index of the worker's domain in [Team.Domains].
 func (w *Worker) Domain() int { return w.domain }
@@ -55,8 +55,8 @@ func (w *Worker) Barrier() {
 
 var errMismatch = errors.New("team: some workers returned while others waited at a barrier")
 
-// Slice returns this worker's fixed part of n items that the whole team divides evenly.
-func (w *Worker) Slice(n int) (lo, hi int) {
+// Portion returns this worker's fixed part of n items that the whole team divides evenly.
+func (w *Worker) Portion(n int) (lo, hi int) {
 	size := len(w.team.workers)
 	at := func(id int) int { return n/size*id + min(id, n%size) }
 	return at(w.id), at(w.id + 1)

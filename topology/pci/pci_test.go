@@ -3,12 +3,14 @@ package pci_test
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nearmem/nearmem/internal/testenv"
 	"github.com/nearmem/nearmem/topology"
 	"github.com/nearmem/nearmem/topology/pci"
 )
@@ -27,7 +29,7 @@ func TestList(t *testing.T) {
 	}
 	m, err := topology.ProbeFS(fsys)
 	require.NoError(t, err)
-	ids := filepath.Join(t.TempDir(), "pci.ids")
+	ids := filepath.Join(testenv.TempDir(t), "pci.ids")
 	t.Setenv("PCIDB_PATH", ids)
 	assert.Equal(t, []pci.Device{
 		{Address: "0000:3b:00.0", Kind: pci.GPU, VendorID: 0xabcd, ProductID: 1, Node: 8, CPUs: topology.SetOf(2, 3)},
@@ -35,6 +37,9 @@ func TestList(t *testing.T) {
 		{Address: "10000:01:00.0", Kind: pci.Accelerator, Node: 0, CPUs: topology.SetOf(0, 1)},
 	}, pci.List(m))
 	assert.Equal(t, "abcd:0001", pci.List(m)[0].Name())
+	if runtime.GOOS != "linux" {
+		return
+	}
 
 	require.NoError(t, os.WriteFile(ids, []byte("abcd  Maker\n\t0001  Model\nabce  Other\n"), 0o600))
 	assert.Equal(t, "Maker Model", pci.List(m)[0].Name())

@@ -1,0 +1,35 @@
+package gpu_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/nearmem/nearmem/gpu"
+	"github.com/nearmem/nearmem/gpu/gputest"
+)
+
+func Example() {
+	d, _, err := gputest.New(gputest.Discrete(), gpu.Options{}) // Or vulkan.Open.
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer d.Close()
+	ctx := context.Background()
+
+	b, err := d.Alloc(gpu.DeviceLocal, 7)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer b.Free()
+	if _, err := d.Upload(ctx, b, 0, []byte("weights")); err != nil {
+		log.Fatal(err)
+	}
+	back := make([]byte, 7)
+	done, err := d.Download(ctx, back, b, 0)
+	if err == nil {
+		err = done.Wait(ctx) // One submit does both.
+	}
+	fmt.Println(string(back), d.Stats().Transfers.Submits, err)
+	// Output: weights 1 <nil>
+}
