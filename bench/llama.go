@@ -25,7 +25,9 @@ func llama() {
 	model, threads := filepath.Join(dir, "model.gguf"), strconv.Itoa(runtime.GOMAXPROCS(0))
 	check(exec.Command(filepath.Join(dir, "llamagen"), model).Run())
 
-	output := func(program string, args ...string) []byte { return must(exec.Command(program, args...).CombinedOutput()) }
+	output := func(program string, args ...string) []byte {
+		return must(exec.Command(program, args...).CombinedOutput())
+	}
 	number := func(out []byte, pattern string) float64 {
 		m := regexp.MustCompile(pattern).FindSubmatch(out)
 		if m == nil {

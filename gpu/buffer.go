@@ -166,7 +166,8 @@ func (l *deferred) collect(d *Device) {
 	defer l.mu.Unlock()
 	for s, list := range l.waiting {
 		now, err := d.driver.SemaphoreValue(s)
-		for d.note(err); len(list) > 0 && (d.lost.Load() || err == nil && list[0].value <= now); list = list[1:] {
+		known := d.note(err) == nil
+		for ; len(list) > 0 && (d.lost.Load() || known && list[0].value <= now); list = list[1:] {
 			_ = list[0].hold.Release() // It is held once, and giving chunks back does not fail.
 		}
 		if l.waiting[s] = list; len(list) == 0 {

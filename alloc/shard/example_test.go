@@ -23,10 +23,10 @@ func Example() {
 	}
 	defer a.Close()
 	ctx, file := context.Background(), strings.NewReader("header\x01\x01\x02\x02\x03\x03\x04\x04")
-	y := make([]byte, 4)
-	matvec := func(y, rows []byte, stride int) { // The vector is all ones.
+	y := make([]int, 4)
+	matvec := func(y []int, rows []byte, stride int) { // The vector is all ones.
 		for i := range y {
-			y[i] = rows[i*stride] + rows[i*stride+1]
+			y[i] = int(rows[i*stride] + rows[i*stride+1])
 		}
 	}
 

@@ -91,11 +91,10 @@ func typed(sType uint32) header { return header{sType: sType} }
 
 type vkApplicationInfo struct {
 	header
-	pApplicationName   *byte
-	applicationVersion uint32
-	pEngineName        *byte
-	engineVersion      uint32
-	apiVersion         uint32
+	_           [2]uint64
+	pEngineName *byte
+	_           uint32
+	apiVersion  uint32
 }
 
 type vkInstanceCreateInfo struct {
