@@ -21,9 +21,9 @@ linters:
           allow: [$gostd, github.com/nearmem/nearmem, golang.org/x/sys, github.com/klauspost/cpuid/v2]
   exclusions:
     rules:
-      - # A deferred Close of something that was only read, or a test's clean-up.
+      - # A deferred Close or Free whose failure the caller could do nothing about.
         linters: [errcheck]
-        source: '^\s*defer (\w+\.Close\(\)|os\.Remove(All)?\()'
+        source: '^\s*defer (\w+\.(Close|Free)\(\)|os\.Remove(All)?\()'
       - linters: [errcheck]
         path: _test\.go
         source: '^\s*defer '

@@ -11,7 +11,7 @@ import (
 
 // pieceSize is how much one system call faults in. The call holds the lock on
 // the address space, which every mmap in the process then waits for.
-const pieceSize = 8 * units.MiB
+const pieceSize = 4 * units.MiB
 
 // demotionGrain is the grain at which a region remembers page sizes.
 const demotionGrain = 2 * units.MiB

@@ -23,22 +23,28 @@ func (p *Pool[C]) AllocWith(r Request) (Slice[C], error) {
 }
 
 // allocPlain follows a miss in a cache. It is allocSlow with a short cut for the
-// commonest miss: a large slice out of memory that is at hand.
+// commonest miss: a plain slice out of memory that is at hand.
 func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
-	if n >= int64(p.classLimit) && n <= maxSize && p.opt.MaxIdle == 0 && !p.opt.Debug {
+	var r ref[C]
+	p.mu.Lock()
+	switch {
+	case p.closed:
+	case uint64(n) < p.classLimit:
+		r = p.smallAtHand(c, p.classFor(n))
+	case uint64(n) <= maxSize && p.opt.MaxIdle == 0 && !p.opt.Debug:
 		size := p.round(n)
-		p.mu.Lock()
-		if !p.closed {
-			if b := p.carveAtHand(c, size, p.alignment(size, 0)); b != 0 {
-				e := p.extentOf(b)
-				s := p.hand(p.newSingle(&e), n)
-				p.mu.Unlock()
-				return s, nil
-			}
+		if b := p.carveAtHand(c, size, p.alignment(size, 0)); b != 0 {
+			e := p.extentOf(b)
+			r = p.newSingle(&e)
 		}
-		p.mu.Unlock()
 	}
-	return p.allocSlow(c, &Request{Size: n}, false)
+	if r.slot == nil {
+		p.mu.Unlock()
+		return p.allocSlow(c, &Request{Size: n}, false)
+	}
+	s := p.hand(r, n)
+	p.mu.Unlock()
+	return s, nil
 }
 
 func (p *Pool[C]) newSingle(e *extent[C]) ref[C] {
@@ -131,31 +137,35 @@ func (p *Pool[C]) allocLocked(c *Cache[C], r *Request, trace bool) (s Slice[C], 
 	return s, fresh, nil
 }
 
-func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err error) {
-	from := &p.classes[class]
-	for {
-		own := p.enter(c)
-		b := own.bin(class)
-		if b.n == 0 {
-			for ; b.n < (len(b.refs)+1)/2 && len(from.partial) > 0; b.n++ {
-				b.refs[b.n] = p.takeSlot(from)
-			}
+// smallAtHand takes a slot from a cache, which it half fills from the spans if it
+// is empty. The result is zero if they are too.
+func (p *Pool[C]) smallAtHand(c *Cache[C], class int) (r ref[C]) {
+	c = p.enter(c)
+	b, from := c.bin(class), &p.classes[class]
+	if b.n == 0 {
+		for ; b.n < (len(b.refs)+1)/2 && len(from.partial) > 0; b.n++ {
+			b.refs[b.n] = p.takeSlot(from)
 		}
-		if b.n > 0 {
-			b.n--
-			r = b.refs[b.n]
-		}
-		own.leave()
-		if r.slot != nil {
-			return r, missed, nil
-		}
-		e, err := p.carve(c, p.round(from.size*int64(from.slots)), 0)
-		if err != nil {
-			return r, false, err
-		}
-		p.newSpan(class, &e)
-		missed = e.missed
 	}
+	if b.n > 0 {
+		b.n--
+		r = b.refs[b.n]
+	}
+	c.leave()
+	return r
+}
+
+func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err error) {
+	if r = p.smallAtHand(c, class); r.slot != nil {
+		return r, false, nil
+	}
+	from := &p.classes[class]
+	e, err := p.carve(c, p.round(from.size*int64(from.slots)), 0)
+	if err != nil {
+		return r, false, err
+	}
+	p.newSpan(class, &e)
+	return p.smallAtHand(c, class), e.missed, nil
 }
 
 // zero clears s, but for the part that is known to be zero.

@@ -31,19 +31,20 @@ const (
 // of any size. Spans are reused only for their own class and never moved, so a
 // stale handle always finds its slot in a later generation.
 type span[C comparable] struct {
+	// One cache line has all that the fast path needs of a single slot.
+	one    [1]slot // the slots of a single span
 	pool   *Pool[C]
 	handle C   // of its chunk
 	class  int // or single
 	size   int64
+
 	chunk  *chunk[C]
 	block  tlsf.Block // none in a dedicated chunk
+	spread uint8      // slot i is slots[i<<spread]
 	slots  []slot
-	spread uint8    // slot i is slots[i<<spread]
 	free   []uint16 // slots that are neither live nor cached
 	listed int      // index in its class's partial list
-	_      [64]byte
-	one    [1]slot // the slots of a single span
-	_      [64]byte
+	_      [56]byte // Whole lines, so that no two spans share one.
 }
 
 // single is the class of a span with one slot, and one more than the last real class.
@@ -149,8 +150,12 @@ func (p *Pool[C]) newSpan(class int, e *extent[C]) *span[C] {
 	}
 	p.owners[e.block] = s
 	if class != single {
-		for i := range s.free {
-			s.free[i] = uint16(slots - 1 - i)
+		// Even slots go first, so that the busiest do not share lines either.
+		s.free = s.free[:0]
+		for _, last := range [...]int{slots&^1 - 1, (slots - 1) &^ 1} {
+			for i := last; i >= 0; i -= 2 {
+				s.free = append(s.free, uint16(i))
+			}
 		}
 		p.classes[class].list(s)
 	}

@@ -18,7 +18,7 @@ import (
 
 // jobBytes is how much one read takes: enough to keep a disk busy, and little
 // enough that no copy holds up the garbage collector or a cancellation.
-const jobBytes = 4 * units.MiB
+const jobBytes = 2 * units.MiB
 
 // A job loads the bytes from lo to hi of a tensor's source.
 type job struct {
