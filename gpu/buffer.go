@@ -127,6 +127,7 @@ func (m Memory) FreeAfter(semaphore, value uint64) error {
 		return errors.Join(fmt.Errorf("gpu: free: %w", err), hold.Release())
 	}
 	d.later.add(driver.Semaphore(semaphore), value, hold)
+	d.later.collect(d) // After Close, no Alloc will.
 	return nil
 }
 

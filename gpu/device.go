@@ -31,6 +31,7 @@ import (
 	"github.com/nearmem/nearmem/internal/errs"
 	"github.com/nearmem/nearmem/internal/units"
 	"github.com/nearmem/nearmem/numa"
+	"github.com/nearmem/nearmem/topology"
 )
 
 // Errors to test for with [errors.Is]. Packages that export an error of the
@@ -77,10 +78,12 @@ type Options struct {
 	// unified. Imported staging still falls back to the driver's.
 	Staging Staging
 
-	// StagingSize bounds all staging memory, from 1 MiB up. The default is 64 MiB.
+	// StagingSize bounds all staging memory, from 1 MiB up. The default is 64 MiB,
+	// or a quarter of Limit if that is less.
 	StagingSize int64
 
-	// StagingPolicy places imported staging. By default it prefers the GPU's node.
+	// StagingPolicy places imported staging. By default it prefers the GPU's
+	// nearest usable node with memory.
 	StagingPolicy numa.Policy
 
 	// Allocator provides imported staging. By default the device makes its own.
@@ -118,7 +121,8 @@ type Device struct {
 // New is for the packages vulkan and gputest, which alone can name a driver. The
 // device closes the driver, also if New fails.
 func New(drv driver.Driver, info Info, o Options) (*Device, error) {
-	o.IdleTime, o.StagingSize = cmp.Or(o.IdleTime, 10*time.Second), cmp.Or(o.StagingSize, 64*units.MiB)
+	o.IdleTime = cmp.Or(o.IdleTime, 10*time.Second)
+	o.StagingSize = cmp.Or(o.StagingSize, min(max(cmp.Or(o.Limit, units.GiB)/4, units.MiB), 64*units.MiB))
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	info.Handles.QueueLock = cmp.Or[sync.Locker](info.Handles.QueueLock, new(sync.Mutex))
 	d := &Device{driver: drv, info: info, opt: o, node: -1, used: make([]int64, len(info.Heaps))}
@@ -153,13 +157,22 @@ func (d *Device) start() error {
 			return err
 		}
 	}
-	if d.info.PCIAddress != "" {
-		d.node, _, _ = o.Allocator.Machine().PCILocality(d.info.PCIAddress) // Without sysfs it has no node.
+	if m := o.Allocator.Machine(); d.info.PCIAddress != "" {
+		var cpus topology.Set
+		d.node, cpus, _ = m.PCILocality(d.info.PCIAddress) // Without sysfs it has no node.
+		if d.node >= 0 && o.StagingPolicy == (numa.Policy{}) {
+			if o.StagingPolicy = numa.Prefer(d.node); !m.MemoryNodes().Has(d.node) {
+				o.StagingPolicy = numa.Prefer(m.LocalNode(cpus.First()))
+			}
+		}
 	}
 	if err := d.imports.init(d); err != nil {
 		return err
 	}
-	return d.queue.startStaging()
+	if err := d.queue.startStaging(); err != nil {
+		return fmt.Errorf("staging: %w", err)
+	}
+	return nil
 }
 
 // Info returns the device's description. Do not modify its slices.
@@ -208,11 +221,15 @@ func (d *Device) pools() []*Pool {
 }
 
 // Trim gives all empty chunks back to the driver, and returns how many bytes that was.
-func (d *Device) Trim() (released int64, err error) {
+func (d *Device) Trim() (int64, error) { return d.trim(everyHeap) }
+
+const everyHeap = -1
+
+func (d *Device) trim(heap int) (released int64, err error) {
 	d.queue.poll()
 	d.later.collect(d)
 	for _, p := range d.pools() {
-		n, failure := p.trim()
+		n, failure := p.trim(heap)
 		if err = errors.Join(err, failure); p == &d.root {
 			released = n
 		}

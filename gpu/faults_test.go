@@ -9,14 +9,18 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nearmem/nearmem/alloc"
 	"github.com/nearmem/nearmem/gpu"
 	"github.com/nearmem/nearmem/gpu/gputest"
 	"github.com/nearmem/nearmem/internal/testenv"
+	"github.com/nearmem/nearmem/numa"
+	"github.com/nearmem/nearmem/topology"
 )
 
 func TestChoicesAreVMAsOrBetter(t *testing.T) {
@@ -248,4 +252,69 @@ func TestRawMemory(t *testing.T) {
 		get(gpu.MemoryRequest{Required: gpu.FlagHostVisible, Preferred: gpu.FlagDeviceLocal}).Type(),
 		get(gpu.MemoryRequest{TypeBits: 1}).Type(),
 	})
+}
+
+func TestAFullDeviceStillTransfers(t *testing.T) {
+	for _, table := range []gputest.Table{gputest.Discrete(), gputest.Mobile()} {
+		d, _ := simulate(t, table, gpu.Options{Limit: 4 * mib})
+		b := must(d.Alloc(gpu.DeviceLocal, mib))
+		defer b.Free()
+		_, _ = exhaust(t, d, gpu.Request{Size: 64 * kib})
+		must(d.Upload(t.Context(), b, 0, random(mib, 1)))
+		assert.True(t, bytes.Equal(random(mib, 1), download(t, d, b)))
+	}
+}
+
+func TestLivingOffTheSecondChoiceIsCheap(t *testing.T) {
+	d, sim := simulate(t, gputest.Discrete(), gpu.Options{Spill: true})
+	sim.SetBudget(0, 0)
+	kept := must(d.Alloc(gpu.DeviceLocal, 200*mib))
+	defer kept.Free()
+	require.NoError(t, must(d.Alloc(gpu.DeviceLocal, mib)).Free())
+	before := sim.Counts()
+	for range 20 {
+		must(d.Fill(t.Context(), kept, 0, 4, 0))
+		require.NoError(t, must(d.Alloc(gpu.DeviceLocal, mib)).Free())
+	}
+	assert.Equal(t, [2]int64{before.Allocations, before.Submits}, [2]int64{sim.Counts().Allocations, sim.Counts().Submits})
+}
+
+func TestRawMemoryKeepsOutOfTheBARAndDoesNotSpill(t *testing.T) {
+	d, sim := simulate(t, gputest.Discrete(), gpu.Options{})
+	sim.SetBudget(0, 0)
+	for _, r := range []gpu.MemoryRequest{{Required: gpu.FlagDeviceLocal}, {Preferred: gpu.FlagDeviceLocal}} {
+		r.Size, r.TypeBits = mib, 0xf
+		_, err := d.AllocMemory(r)
+		assert.ErrorIs(t, err, gpu.ErrNoMemory)
+	}
+}
+
+func TestEveryWayOfFreeingWorksAfterClose(t *testing.T) {
+	d, sim := simulate(t, gputest.Discrete(), gpu.Options{})
+	p, b, semaphore := d.NewPool(), must(d.Alloc(gpu.DeviceLocal, 1)), sim.NewSemaphore()
+	must(p.Alloc(gpu.DeviceLocal, 1))
+	assert.ErrorIs(t, d.Close(), gpu.ErrLeaked)
+	assert.ErrorIs(t, p.Close(), gpu.ErrClosed)
+	require.NoError(t, b.FreeAfter(semaphore, 0))
+}
+
+func TestStagingPrefersTheGPUsNode(t *testing.T) {
+	files := fstest.MapFS{}
+	for name, text := range map[string]string{
+		"devices/system/cpu/online": "0-2", "bus/pci/devices/0000:01:00.0/numa_node": "1", "bus/pci/devices/0000:02:00.0/numa_node": "2",
+		"devices/system/node/node0/cpulist": "0", "devices/system/node/node0/distance": "10 30 30", "devices/system/node/has_memory": "0-1",
+		"devices/system/node/node1/cpulist": "1", "devices/system/node/node1/distance": "30 10 12",
+		"devices/system/node/node2/cpulist": "2", "devices/system/node/node2/distance": "30 12 10",
+	} {
+		files["sys/"+name] = &fstest.MapFile{Data: []byte(text)}
+	}
+	a := must(alloc.New(alloc.Options{Machine: must(topology.ProbeFS(files))}))
+	t.Cleanup(func() { assert.NoError(t, a.Close()) })
+	for address, node := range map[string]int{"0000:01:00.0": 1, "0000:02:00.0": 2} { // Node 2 has no memory.
+		table := gputest.Discrete()
+		table.Info.PCIAddress = address
+		d, _ := simulate(t, table, gpu.Options{Allocator: a})
+		assert.Equal(t, node, d.Node())
+		assert.Equal(t, numa.Prefer(1), must(d.Staging()).Placement.Policy)
+	}
 }

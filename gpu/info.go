@@ -83,6 +83,8 @@ type Handles struct {
 	Instance, PhysicalDevice, Device, Queue uintptr
 	QueueFamily                             uint32
 
-	// QueueLock is held around every use of Queue, by the engine too.
+	// QueueLock is held around every use of Queue, by the engine too. The engine
+	// must call nothing of this package while it holds the lock, and no context
+	// cuts short a wait for it.
 	QueueLock sync.Locker
 }

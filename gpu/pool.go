@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -86,23 +87,32 @@ func (p *Pool) alloc(u use, types []int, r pool.Request) (Memory, error) {
 		return Memory{}, fmt.Errorf("%w: %d bytes are above maxMemoryAllocationSize, %s; split the buffer", ErrTooLarge, r.Size, units.Bytes(limit))
 	}
 	d.later.collect(d)
-	var first error
+	s, err := p.allocFrom(u, types[0], r)
+	// Only the full heap is trimmed at first, or a device that is living off its
+	// second choice would give that back at every allocation.
+	for _, heap := range [...]int{d.info.Types[types[0]].Heap, everyHeap} {
+		if errors.Is(err, ErrNoMemory) {
+			s, err = p.allocAfterTrim(u, types, r, heap)
+		}
+	}
+	return Memory{s}, err
+}
+
+func (p *Pool) allocAfterTrim(u use, types []int, r pool.Request, heap int) (s pool.Slice[*chunk], first error) {
+	d := p.device
+	d.queue.settle(heap)
+	_, _ = d.trim(heap) // Giving chunks back does not fail.
 	for i, typ := range types {
 		s, err := p.allocFrom(u, typ, r)
-		if i == 0 && errors.Is(err, ErrNoMemory) {
-			d.queue.settle()
-			_, _ = d.Trim() // Giving chunks back does not fail.
-			s, err = p.allocFrom(u, typ, r)
-			first = err
-		}
 		if err == nil && i > 0 {
 			d.opt.Logger.Warn("gpu: memory type is full, using another", "device", d.info.Name, "bytes", r.Size, "full", types[0], "used", typ)
 		}
 		if !errors.Is(err, ErrNoMemory) {
-			return Memory{s}, err
+			return s, err
 		}
+		first = cmp.Or(first, err)
 	}
-	return Memory{}, first
+	return s, first
 }
 
 func (p *Pool) allocFrom(u use, typ int, r pool.Request) (pool.Slice[*chunk], error) {
@@ -179,8 +189,11 @@ func (p *Pool) each(f func(typ int, of *pool.Pool[*chunk]) error) (err error) {
 	return err
 }
 
-func (p *Pool) trim() (released int64, err error) {
-	err = p.each(func(_ int, of *pool.Pool[*chunk]) error {
+func (p *Pool) trim(heap int) (released int64, err error) {
+	err = p.each(func(typ int, of *pool.Pool[*chunk]) error {
+		if heap != everyHeap && heap != p.device.info.Types[typ].Heap {
+			return nil
+		}
 		n, err := of.Trim()
 		released += n
 		return err
@@ -201,7 +214,7 @@ func (p *Pool) Close() error {
 	d.mu.Unlock()
 	// What is left after FreeAll is under a transfer, and no leak.
 	if err := p.close(); errors.Is(err, ErrClosed) {
-		return fmt.Errorf("gpu: close pool: %w", err)
+		return errors.Join(fmt.Errorf("gpu: close pool: %w", err), p.FreeAll()) // The device may have gone first.
 	}
 	return p.FreeAll()
 }
@@ -249,6 +262,11 @@ func (d *Device) AllocMemory(r MemoryRequest) (Memory, error) {
 		}
 		return cost + when(!asked.has(FlagHostVisible), when(d.info.window(t), 64)+when(!t.Flags.has(FlagDeviceLocal), 8))
 	})
+	// What only the device uses follows the rules of device-local buffers, if it can.
+	unfit := func(typ int) bool { return d.info.cost(DeviceLocal, d.info.Types[typ], d.opt.Spill) < 0 }
+	if fit := slices.DeleteFunc(slices.Clone(types), unfit); len(fit) > 0 && !(r.Required | r.Preferred).has(FlagHostVisible) {
+		types = fit
+	}
 	u, request := linear, pool.Request{Size: r.Size, Align: r.Align, Name: r.Name, Tag: r.DedicatedBuffer | r.DedicatedImage}
 	switch request.Dedicated = request.Tag != 0; {
 	case r.DedicatedBuffer != 0:

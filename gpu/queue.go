@@ -58,6 +58,7 @@ type result struct {
 // A usage is how pending commands use a buffer.
 type usage struct {
 	hold          pool.Hold[*chunk]
+	heap          int
 	batch         uint64 // the last that uses it
 	barriers      uint64 // when the ranges below were started
 	read, written extent
@@ -137,7 +138,7 @@ func (q *queue) use(r region) (*usage, error) {
 		if err != nil {
 			return nil, err
 		}
-		u = &usage{hold: hold}
+		u = &usage{hold: hold, heap: q.info.Types[r.chunk.typ].Heap}
 		q.inUse[r.slice] = u
 	}
 	if u.batch != q.open() {
@@ -196,9 +197,9 @@ func (q *queue) await(ctx context.Context, number uint64) error {
 		switch {
 		case q.lost.Load():
 			err = q.abandon()
-		case q.retired == q.submitted && q.last() < number:
+		case q.last() < number:
 			return ErrClosed // Close could not submit it.
-		case q.retired == q.submitted:
+		case number == q.open() && number <= q.retired+driver.Slots: // As soon as a slot is free, so that the device never idles.
 			err = q.submit(ctx, q.open())
 		default:
 			if err = ctx.Err(); err == nil {
@@ -272,13 +273,21 @@ func (q *queue) poll() {
 	}
 }
 
-// settle gives transfers a moment to end, since they may be holding freed memory.
-func (q *queue) settle() {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
+// settle gives the transfers that hold freed memory of a heap a moment to end.
+func (q *queue) settle(heap int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	_ = q.await(ctx, q.last()) // Whoever waits for the batch is told.
+	var last uint64
+	for s, u := range q.inUse {
+		if !s.Valid() && (heap == everyHeap || heap == u.heap) {
+			last = max(last, u.batch)
+		}
+	}
+	if last > 0 {
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		_ = q.await(ctx, last) // Whoever waits for the batch is told.
+	}
 }
 
 // unlocked runs f, which moves bytes on the CPU, without the lock. Close waits for it.

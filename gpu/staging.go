@@ -7,7 +7,6 @@ import (
 	"github.com/nearmem/nearmem/alloc"
 	"github.com/nearmem/nearmem/gpu/internal/driver"
 	"github.com/nearmem/nearmem/internal/units"
-	"github.com/nearmem/nearmem/numa"
 )
 
 // Staging is the kind of memory that transfers pass through.
@@ -57,16 +56,25 @@ func (d *Device) unified() bool {
 	return d.opt.Staging == "" && d.info.Types[d.choices[DeviceLocal][0]].Flags.has(FlagHostVisible)
 }
 
-// startStaging makes the first chunk, so that the mechanism is known from the start.
+// readsInPlace reports whether the CPU downloads from a type by reading it. It
+// reads uncached memory so slowly that a copy by the device wins, if there is
+// anything better to copy to.
+func (d *Device) readsInPlace(flags Flags) bool {
+	better := d.info.Types[d.choices[Readback][0]].Flags.has(FlagHostCached) || !d.info.sharesMemory()
+	return d.opt.Staging == "" && flags.has(FlagHostVisible) && (flags.has(FlagHostCached) || !better)
+}
+
+// startStaging makes the first chunk of each ring that device-local buffers need,
+// so that a device that has been filled up can still be written and read.
 func (q *queue) startStaging() (err error) {
-	policy := q.opt.StagingPolicy
-	if policy == (numa.Policy{}) && q.opt.Allocator.Machine().MemoryNodes().Has(q.node) {
-		policy = numa.Prefer(q.node)
+	q.heap, err = q.opt.Allocator.NewHeap(alloc.HeapOptions{Policy: q.opt.StagingPolicy})
+	if err == nil && !q.unified() {
+		err = q.grow(up)
 	}
-	if q.heap, err = q.opt.Allocator.NewHeap(alloc.HeapOptions{Policy: policy}); err != nil || q.unified() {
-		return err
+	if err == nil && !q.readsInPlace(q.info.Types[q.choices[DeviceLocal][0]].Flags) {
+		err = q.grow(down)
 	}
-	return q.grow(up)
+	return err
 }
 
 func (q *queue) stopStaging() (err error) {
@@ -160,7 +168,7 @@ func (q *queue) reserve(ctx context.Context, direction int, n, align int64) (s *
 func (q *queue) growOrTrim(direction int) error {
 	err := q.grow(direction)
 	if errors.Is(err, ErrNoMemory) {
-		_, _ = q.root.trim() // Giving chunks back does not fail.
+		_, _ = q.root.trim(everyHeap) // Giving chunks back does not fail.
 		err = q.grow(direction)
 	}
 	return err

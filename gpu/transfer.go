@@ -243,10 +243,7 @@ func (d *Device) Download(ctx context.Context, dst []byte, src Buffer, off int64
 		if err != nil {
 			return 0, err
 		}
-		// The CPU reads uncached memory so slowly that a copy by the device wins,
-		// if there is anything better to copy to.
-		better := d.info.Types[d.choices[Readback][0]].Flags.has(FlagHostCached) || !d.info.sharesMemory()
-		if d.opt.Staging == "" && from.chunk.mem != nil && (from.chunk.flags.has(FlagHostCached) || !better) {
+		if d.readsInPlace(from.chunk.flags) {
 			return q.inPlace(ctx, from, n, func(c *chunk, off, n, done int64) error {
 				err := c.invalidate(off, n)
 				copy(dst[done:], c.mem[off:off+n])

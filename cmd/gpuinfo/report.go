@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -89,7 +90,10 @@ func examine(info gpu.Info, d *gpu.Device, openErr error, bench bool) *device {
 	}
 	staging, unknown := d.Staging()
 	r.Staging, r.StagingAt = staging.Mechanism, staging.Where.Nodes
-	r.fail(errors.Join(err, unknown, d.Close()))
+	if !errors.Is(err, context.DeadlineExceeded) { // Close would wait for a hung driver for ever.
+		err = errors.Join(err, d.Close())
+	}
+	r.fail(errors.Join(err, unknown))
 	return r
 }
 

@@ -51,6 +51,9 @@ func (d *device) init(p *physical) (err error) {
 	}
 	d.bufferAddress = optional(d.BufferDeviceAddress, "vkGetBufferDeviceAddress")
 	d.semaphoreValue = optional(d.TimelineSemaphore, "vkGetSemaphoreCounterValue")
+	if d.BufferDeviceAddress && d.bufferAddress == 0 || d.TimelineSemaphore && d.semaphoreValue == 0 {
+		return fmt.Errorf("%w: device addresses and timeline semaphores need their extensions, or an APIVersion of 1.2", gpu.ErrInvalid)
+	}
 	if slices.Contains(d.Extensions, extImport) {
 		d.hostPointerProperties = find(d.Device, "vkGetMemoryHostPointerPropertiesEXT")
 	}

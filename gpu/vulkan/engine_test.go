@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -214,6 +215,17 @@ func TestEnginesOwnResourcesAndSemaphore(t *testing.T) {
 	for _, p := range d.Stats().Pools {
 		assert.Zero(t, p.Blocks.Total.Committed)
 	}
+}
+
+func TestAdoptRefusesAFeatureThatItCannotReach(t *testing.T) {
+	e := newEngine(t)
+	if slices.Contains(e.Extensions, "VK_KHR_buffer_device_address") || !e.BufferDeviceAddress {
+		t.Skip("needs device addresses from Vulkan 1.2")
+	}
+	claimed := e.Engine
+	claimed.APIVersion = 0
+	_, err := Adopt(claimed, gpu.Options{})
+	assert.ErrorContains(t, err, "APIVersion")
 }
 
 func TestNoDeviceIsAClearError(t *testing.T) {

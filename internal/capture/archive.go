@@ -95,14 +95,17 @@ func Read(r io.Reader) (*Tree, error) {
 	stream := &io.LimitedReader{R: r, N: maxBytes + 2048*maxEntries}
 	t, err := readTar(tar.NewReader(stream))
 	if err == nil {
-		_, err = io.Copy(io.Discard, stream) // The checksum comes last.
+		// The checksum comes last, and padding may follow the gzip stream.
+		if _, err = io.Copy(io.Discard, stream); errors.Is(err, gzip.ErrHeader) {
+			err = nil
+		}
 	}
 	switch {
 	case stream.N == 0:
 		return nil, errors.New("the archive is larger than the limit")
 	case errors.Is(err, tar.ErrHeader), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, gzip.ErrChecksum):
 		return nil, fmt.Errorf("not a whole .tar, .tar.gz or .tar.bz2 archive: %w", err)
-	case err != nil && !errors.Is(err, gzip.ErrHeader): // Padding may follow the gzip stream.
+	case err != nil:
 		return nil, err
 	}
 	top, err := findTop(t)

@@ -89,6 +89,7 @@ func TestBadArchivesAreNamed(t *testing.T) {
 	for reason, data := range map[string][]byte{
 		"not a whole .tar": whole[:len(whole)-6], "leads outside": archive("../sys/a=1"), "no sys or proc": archive("etc/a=1", "usr/b=1"),
 		"limit of 512 MiB": huge.Bytes(), "more entries than the limit": archive(deep...), "name is longer": archive(strings.Repeat("n", 5000)),
+		"invalid header":   append(zip(archive("sys/a=1")[:1024]), make([]byte, 512)...),
 		".tar.bz2 archive": bytes.Repeat([]byte("text"), 1000),
 	} {
 		_, err := Read(bytes.NewReader(data))
@@ -111,7 +112,8 @@ func FuzzRead(f *testing.F) {
 func TestSnapshotKeepsLimitsAndNoNames(t *testing.T) {
 	tree := NewTree()
 	for name, text := range map[string]string{
-		"sys/devices/system/cpu/online": "0-3", "sys/class/dmi/id/product_serial": "secret", "proc/sys/kernel/hostname": "secret",
+		"sys/devices/system/cpu/online": "0-3", "sys/devices/system/cpu/cpu0/topology/ppin": "secret",
+		"sys/class/dmi/id/product_serial": "secret", "proc/sys/kernel/hostname": "secret",
 		"proc/cpuinfo": "model name\t: Chip\nSerial\t: secret\n", "proc/self/status": "Name:\tsecret\nCpus_allowed_list:\t1-3\n",
 		"proc/self/numa_maps": "0040 default file=/home/secret\n", "proc/self/cgroup": "1:name=secret:/\n0::/secret.slice/secret job\n",
 		"proc/self/mountinfo":               "1 1 0:1 / /home rw - nfs secret:/home rw\n" + `1 1 0:2 /secret.slice /mnt/secret\040job rw - cgroup2 secret rw,secret`,

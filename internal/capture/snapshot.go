@@ -16,7 +16,7 @@ import (
 var extras = []string{
 	"sys/devices/system/cpu/[opi][nfors][lesf]*", // online, offline, possible, present
 	"sys/devices/system/cpu/cpu[0-9]*/online",
-	"sys/devices/system/cpu/cpu[0-9]*/topology/*",
+	"sys/devices/system/cpu/cpu[0-9]*/topology/*_*", // not ppin, which is a serial number
 	"sys/devices/system/cpu/cpu[0-9]*/cache/index*/[cilnstw]*",
 	"sys/devices/system/node/[oph][nao]*", // online, possible, has_*
 	"sys/devices/system/node/node*/cpu[lm]*",
