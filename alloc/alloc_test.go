@@ -203,7 +203,7 @@ func TestSteadyStateMakesNoSystemCall(t *testing.T) {
 	if testenv.InChild(t) {
 		defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 		runtime.LockOSThread()
-		a := open(t, alloc.Options{AlwaysMap: true, NoBind: sys.FastNode() == nil})
+		a := open(t, alloc.Options{AlwaysMap: true, NoBind: true}) // Or moving to another node would start its heap.
 		steady(a)
 		steady(a)
 		os.Getppid()

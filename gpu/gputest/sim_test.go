@@ -154,7 +154,7 @@ func TestReadTable(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, gpu.Limits{MaxAllocationSize: 1 << 30, MaxAllocationCount: 4096, MaxBufferSize: 1 << 30, MaxStorageRange: 1 << 27, OffsetAlign: 256, AtomSize: 256}, table.Info.Limits)
 	for reason, text := range map[string]string{
-		"not valid JSON": "{", "1 to 16 heaps": "{}", "limit of 1 MiB": strings.Repeat(" ", 2<<20),
+		"not a table in JSON": "{", "1 to 16 heaps": "{}", "limit of 1 MiB": strings.Repeat(" ", 2<<20),
 		"heap that does not exist": strings.Replace(smallest, `"heap": 0`, `"heap": 1`, 1),
 		"powers of two":            `{"limits": {"nonCoherentAtomSize": 48},` + smallest[1:],
 	} {

@@ -90,7 +90,7 @@ func ReadTable(r io.Reader) (Table, error) {
 		}
 	}
 	if err := json.Unmarshal([]byte(strings.TrimPrefix(string(text), "\ufeff")), &file); err != nil {
-		return Table{}, fmt.Errorf("gputest: %w: the table is not valid JSON in UTF-8: %w", gpu.ErrInvalid, err)
+		return Table{}, fmt.Errorf("gputest: %w: not a table in JSON and UTF-8: %w", gpu.ErrInvalid, err)
 	}
 	limit := func(name string, otherwise int64) int64 {
 		return cmp.Or(int64(math.Max(math.Min(file.Limits[name], 1<<62), -1)), otherwise)

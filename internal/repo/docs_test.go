@@ -43,7 +43,7 @@ func TestCodeInTheManualIsReal(t *testing.T) {
 			blocks++
 			assert.True(t, strings.Contains(code.String(), squeeze(block[1])), "%s has code that no Go file has:\n%s", path, block[1])
 		}
-		for _, link := range regexp.MustCompile(`\]\(([^):#]+)[)#]`).FindAllStringSubmatch(text, -1) {
+		for _, link := range regexp.MustCompile(`\]\(([^):#]+)[)#]`).FindAllStringSubmatch(goBlock.ReplaceAllString(text, ""), -1) {
 			_, err := os.Stat(filepath.Join(filepath.Dir(path), link[1]))
 			assert.NoError(t, err, path)
 		}
