@@ -114,16 +114,18 @@ func TestIdleMemoryGoesBackAndTheTimerStops(t *testing.T) {
 				calls := 0
 				for i := range 10 {
 					require.NoError(t, must(p.Alloc(6*mib)).Free())
-					if d.held(); i == 0 {
-						calls = d.calls
+					if i == 0 {
+						calls, _ = d.books()
 					}
 					time.Sleep(50 * time.Second)
 					synctest.Wait()
 				}
-				assert.Equal(t, calls, d.calls, "memory in use from time to time stays")
+				later, _ := d.books()
+				assert.Equal(t, calls, later, "memory in use from time to time stays")
 				time.Sleep(2 * time.Minute)
 				synctest.Wait()
-				assert.EqualValues(t, 5*mib, d.held())
+				_, committed := d.books()
+				assert.EqualValues(t, 5*mib, committed)
 				assert.False(t, pool.TimerArmed(p))
 			}
 		})

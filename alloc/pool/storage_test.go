@@ -119,10 +119,11 @@ func (d *device) storage() pool.Storage[*chunk] {
 	return s
 }
 
-func (d *device) held() int64 {
+// books is for when a timer may be calling the device.
+func (d *device) books() (calls int, committed int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.committed
+	return d.calls, d.committed
 }
 
 // open returns a pool over d that must close cleanly and leave d empty.
