@@ -41,6 +41,6 @@ func TestRanksOfMpirunGetDisjointParts(t *testing.T) {
 func TestRunKeepsTheCommandsStatus(t *testing.T) {
 	testenv.Native(t)
 	var exit *exec.ExitError
-	require.ErrorAs(t, exec.Command(os.Args[0], "run", "--part", "0/1", "sh", "-c", "exit 7").Run(), &exit)
+	require.ErrorAs(t, exec.Command(os.Args[0], "run", "--part", "0/1", "/bin/sh", "-c", "exit 7").Run(), &exit)
 	assert.Equal(t, 7, exit.ExitCode())
 }
