@@ -33,6 +33,11 @@ func TestRealModelTellsItsStory(t *testing.T) {
 	paragraph, _, _ := strings.Cut(want, "\n")
 	f32, q8 := testenv.Shared(t, "models/stories260K-f32.gguf"), testenv.Shared(t, "models/stories260K-q8_0.gguf")
 	for _, layout := range layouts {
+		if os.Getenv("NEARMEM_BRIEF") != "" && layout != "split" { // A token takes 0.1 s in a guest.
+			text, _ := llama(t, "--model", f32, "--tokens", "16", "--layout", layout)
+			assert.True(t, len(text) > 40 && strings.HasPrefix(want, text), "%s gives %q", layout, text)
+			continue
+		}
 		text, figures := llama(t, "--model", f32, "--tokens", "200", "--layout", layout, "--report")
 		assert.Equal(t, want, text, layout)
 		assert.NotContains(t, figures, "misplaced")
@@ -42,8 +47,10 @@ func TestRealModelTellsItsStory(t *testing.T) {
 		text, _ = llama(t, "--model", q8, "--tokens", "64", "--layout", layout)
 		assert.Contains(t, text, paragraph+"\n", layout)
 	}
-	text, _ := llama(t, "--model", f32, "--tokens", "200", "--memory", "go", "--threads", "3", "--context", "512")
-	assert.Equal(t, want, text)
+	if testenv.Shape() == "" { // The baseline knows nothing of nodes.
+		text, _ := llama(t, "--model", f32, "--tokens", "200", "--memory", "go", "--threads", "3", "--context", "512")
+		assert.Equal(t, want, text)
+	}
 }
 
 var tiny = ggufgen.Model{Architecture: "llama", Dim: 64, Hidden: 96, Layers: 2, Heads: 4, KVHeads: 2, Vocabulary: 400, Files: 1}

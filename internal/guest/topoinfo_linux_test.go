@@ -120,12 +120,20 @@ func TestTopoinfoRun(t *testing.T) {
 func TestTopoinfoPID(t *testing.T) {
 	testenv.Guest(t, "tiered")
 	_, a := open(t)
+	onNode3 := func() map[string]int {
+		var process struct{ Nodes []map[string]int }
+		require.NoError(t, json.Unmarshal([]byte(command(t, "topoinfo", "pid", fmt.Sprint(os.Getpid()), "--json")), &process))
+		if last := process.Nodes[len(process.Nodes)-1]; last["id"] == 3 {
+			return last
+		}
+		return nil
+	}
+	before := onNode3() // Some of the program itself may be there.
 	b := must(must(a.Heap(numa.On(3))).AllocWith(alloc.Request{Size: 20*mib + 4096, Dedicated: true}))
 	defer b.Free()
-	var process struct{ Nodes []map[string]int }
-	require.NoError(t, json.Unmarshal([]byte(command(t, "topoinfo", "pid", fmt.Sprint(os.Getpid()), "--json")), &process))
-	n := process.Nodes[len(process.Nodes)-1] // The program's own file may be cached there too.
-	assert.Equal(t, []int{3, 4096, 20 * mib, 0}, []int{n["id"], n["base_bytes"] - n["file_bytes"], n["transparent_bytes"], n["threads"]})
+	after := onNode3()
+	gain := func(key string) int { return after[key] - before[key] }
+	assert.Equal(t, []int{4096, 20 * mib, 0}, []int{gain("base_bytes") - gain("file_bytes"), gain("transparent_bytes"), after["threads"]})
 }
 
 func TestTopoinfoDoctor(t *testing.T) {
