@@ -46,7 +46,7 @@ func run() (err error) {
 		if _, err := file.WriteAt([]byte(record), offset); err != nil {
 			return err
 		}
-		fmt.Println(size, "bytes at offset", offset)
+		fmt.Println(size, "bytes, on a sector:", offset%512 == 0)
 	}
 	fmt.Println("chunks:", p.Stats().Total.Chunks)
 	return p.FreeAll()

@@ -3,7 +3,7 @@ package main
 func Example() {
 	main()
 	// Output:
-	// 5 bytes at offset 32256
-	// 6 bytes at offset 31744
+	// 5 bytes, on a sector: true
+	// 6 bytes, on a sector: true
 	// chunks: 1
 }
