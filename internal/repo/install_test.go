@@ -47,8 +47,8 @@ func TestInstallFromOutside(t *testing.T) {
 		t.Skip("needs -install")
 	}
 	repository := t.TempDir()
-	run(t, testenv.Root(), nil, "go", "mod", "download", "all")
 	run(t, repository, nil, "git", "clone", "--quiet", testenv.Root(), ".")
+	run(t, repository, nil, "go", "mod", "download", "all") // In the clone, since it adds to go.sum.
 	run(t, repository, nil, "git", "tag", "--force", version)
 	cache := "file://" + strings.TrimSpace(run(t, repository, nil, "go", "env", "GOMODCACHE")) + "/cache/download"
 	readme, err := os.ReadFile(filepath.Join(repository, "README.md"))
