@@ -228,6 +228,7 @@ func TestConcurrentUse(t *testing.T) {
 				t.Error("a slice was shared, or could not be freed")
 			}
 		}
+		leak := must(p.Alloc(1))
 		var wg sync.WaitGroup
 		for g := range 6 {
 			wg.Go(func() {
@@ -269,6 +270,7 @@ func TestConcurrentUse(t *testing.T) {
 		}
 		assert.ErrorIs(t, p.Close(), pool.ErrLeaked)
 		wg.Wait()
+		require.NoError(t, leak.Free())
 		for close(handed); len(handed) > 0; {
 			free(<-handed, pool.Slice[*chunk].Free)
 		}

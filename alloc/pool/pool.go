@@ -88,7 +88,8 @@ type Options struct {
 	// and up to 1 MiB. By default there are four to each doubling up to 32 KiB.
 	Classes []int64
 
-	// NoClasses cuts every slice to its size, which is slower and tighter.
+	// NoClasses cuts every slice to its size and caches none, which is slower and
+	// tighter. Offsets then follow from the order of the calls alone.
 	NoClasses bool
 
 	// ChunkSize is the size that shared chunks grow to from an eighth of it. A

@@ -2,8 +2,10 @@ package pool_test
 
 import (
 	"math"
+	"math/rand/v2"
 	"runtime"
 	"runtime/metrics"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -179,6 +181,31 @@ func TestRealTracesFragmentLittle(t *testing.T) {
 		sum += math.Log(float64(high) / float64(peak))
 	}
 	assert.LessOrEqual(t, math.Exp(sum/float64(len(paths))), 1.22)
+}
+
+func TestOffsetsWithoutClassesFollowFromTheCallsAlone(t *testing.T) {
+	// Several caches stand for the Ps that a goroutine may find itself on.
+	offsets := func(caches int) (all []int64) {
+		p := open(t, &device{}, pool.Options{NoClasses: true, ChunkSize: 1 << 40})
+		via := make([]*pool.Cache[*chunk], caches)
+		for i := range via {
+			via[i] = p.NewCache()
+		}
+		r, live := rand.New(rand.NewPCG(1, 0)), make([]pool.Slice[*chunk], 50)
+		for i := range 2000 {
+			s := &live[r.IntN(len(live))]
+			if s.Valid() {
+				require.NoError(t, via[i%caches].Free(*s))
+				continue
+			}
+			*s = must(via[i%caches].Alloc(kib << r.IntN(8)))
+			_, off, _ := s.Range()
+			all = append(all, off)
+		}
+		require.NoError(t, p.FreeAll())
+		return all
+	}
+	assert.True(t, slices.Equal(offsets(1), offsets(3)))
 }
 
 func TestCommittedMemoryIsUsedBeforeMoreIsAskedFor(t *testing.T) {

@@ -73,7 +73,7 @@ func (p *Pool[C]) recycle(c *Cache[C], r ref[C], cache bool) error {
 		chunk.sole = nil
 		p.spare = append(p.spare, s)
 		return p.withStorage(func() error { return p.dropChunk(chunk) })
-	case !cache || p.closed:
+	case !cache || p.closed || p.opt.NoClasses:
 		p.putSlot(r)
 	default:
 		c = p.enter(c)
