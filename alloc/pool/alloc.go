@@ -24,8 +24,8 @@ func (p *Pool[C]) AllocWith(r Request) (Slice[C], error) {
 
 // allocPlain follows a miss in a cache. It is allocSlow with a short cut for the
 // commonest miss: a plain slice out of memory that is at hand.
-func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
-	var r ref[C]
+func (p *Pool[C]) allocPlain(c *stock, n int64) (Slice[C], error) {
+	var r *slot
 	p.mu.Lock()
 	switch {
 	case p.closed:
@@ -38,7 +38,7 @@ func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
 			r = p.newSingle(&e)
 		}
 	}
-	if r.slot == nil {
+	if r == nil {
 		p.mu.Unlock()
 		return p.allocSlow(c, &Request{Size: n}, false)
 	}
@@ -47,22 +47,22 @@ func (p *Pool[C]) allocPlain(c *Cache[C], n int64) (Slice[C], error) {
 	return s, nil
 }
 
-func (p *Pool[C]) newSingle(e *extent[C]) ref[C] {
-	s, u := p.newSpan(single, e), p.usage(e.chunk)
+func (p *Pool[C]) newSingle(e *extent[C]) *slot {
+	s, u := p.newSpan(single, e), p.usage(e.chunk.dedicated)
 	u.Slices++
 	u.InUse += e.size
-	return ref[C]{s, &s.one[0]}
+	return &s.one[0]
 }
 
 // hand makes a slot a live slice of n bytes.
-func (p *Pool[C]) hand(r ref[C], n int64) Slice[C] {
-	r.slot.size = n
-	p.usage(r.span.chunk).Requested += n
-	p.allocs[sizeBucket(r.span.size)]++
-	return Slice[C]{r, r.slot.state.Load()}
+func (p *Pool[C]) hand(r *slot, n int64) Slice[C] {
+	r.size = n
+	p.usage(r.block == 0).Requested += n
+	p.allocs[sizeBucket(p.spanOf(r).size)]++
+	return Slice[C]{p, r, r.state.Load()}
 }
 
-func (p *Pool[C]) allocSlow(c *Cache[C], r *Request, trace bool) (Slice[C], error) {
+func (p *Pool[C]) allocSlow(c *stock, r *Request, trace bool) (Slice[C], error) {
 	var err error
 	switch {
 	case r.Size < 0:
@@ -90,7 +90,7 @@ func (p *Pool[C]) allocSlow(c *Cache[C], r *Request, trace bool) (Slice[C], erro
 }
 
 // allocLocked also returns a part of the slice that is known to be zero.
-func (p *Pool[C]) allocLocked(c *Cache[C], r *Request, trace bool) (s Slice[C], fresh interval, err error) {
+func (p *Pool[C]) allocLocked(c *stock, r *Request, trace bool) (s Slice[C], fresh interval, err error) {
 	n := note{name: r.Name, tag: r.Tag}
 	if trace || p.opt.Debug {
 		n.stack = make([]uintptr, 32)
@@ -108,7 +108,7 @@ func (p *Pool[C]) allocLocked(c *Cache[C], r *Request, trace bool) (s Slice[C], 
 		!small && p.opt.MaxIdle != 0 && size > p.opt.MaxIdle && p.storage.Commit == nil
 	var e extent[C]
 	if !direct && small && r.Align <= p.opt.Step {
-		s.ref, e.missed, err = p.allocSmall(c, p.classFor(r.Size))
+		s.slot, e.missed, err = p.allocSmall(c, p.classFor(r.Size))
 	}
 	// With no room for a whole span there may still be room for one slice.
 	if s.slot == nil && (err == nil || errors.Is(err, ErrNoMemory)) {
@@ -118,45 +118,44 @@ func (p *Pool[C]) allocLocked(c *Cache[C], r *Request, trace bool) (s Slice[C], 
 			e, err = p.carve(c, size, r.Align)
 		}
 		if err == nil {
-			s.ref, fresh = p.newSingle(&e), e.fresh
+			s.slot, fresh = p.newSingle(&e), e.fresh
 		}
 	}
 	if err != nil {
 		return s, fresh, err
 	}
 
-	if s = p.hand(s.ref, r.Size); e.missed {
-		p.misses[sizeBucket(s.span.size)]++
+	if s = p.hand(s.slot, r.Size); e.missed {
+		p.misses[sizeBucket(p.spanOf(s.slot).size)]++
 	}
 	// A cache takes any single slot that has no note for a reusable large one.
-	uncached := s.span.class == single && (direct || small || p.opt.MaxIdle != 0)
+	uncached := s.state&single == single && (direct || small || p.opt.MaxIdle != 0)
 	if uncached || n.name != "" || n.tag != 0 || n.stack != nil {
 		p.notes[s.slot] = n
-		s.slot.state.Store(s.gen | noted)
+		s.slot.state.Store(s.state | noted)
 	}
 	return s, fresh, nil
 }
 
 // smallAtHand takes a slot from a cache, which it half fills from the spans if it
 // is empty. The result is zero if they are too.
-func (p *Pool[C]) smallAtHand(c *Cache[C], class int) (r ref[C]) {
+func (p *Pool[C]) smallAtHand(c *stock, class int) (r *slot) {
 	c = p.enter(c)
-	b, from := c.bin(class), &p.classes[class]
-	if b.n == 0 {
-		for ; b.n < (len(b.refs)+1)/2 && len(from.partial) > 0; b.n++ {
-			b.refs[b.n] = p.takeSlot(from)
+	b, from := p.bin(c, class), &p.classes[class]
+	if len(b.slots) == 0 {
+		for 2*len(b.slots) < cap(b.slots) && len(from.partial) > 0 {
+			b.slots = append(b.slots, p.takeSlot(from))
 		}
 	}
-	if b.n > 0 {
-		b.n--
-		r = b.refs[b.n]
+	if n := len(b.slots) - 1; n >= 0 {
+		r, b.slots = b.slots[n], b.slots[:n]
 	}
 	c.leave()
 	return r
 }
 
-func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err error) {
-	if r = p.smallAtHand(c, class); r.slot != nil {
+func (p *Pool[C]) allocSmall(c *stock, class int) (r *slot, missed bool, err error) {
+	if r = p.smallAtHand(c, class); r != nil {
 		return r, false, nil
 	}
 	from := &p.classes[class]
@@ -170,11 +169,12 @@ func (p *Pool[C]) allocSmall(c *Cache[C], class int) (r ref[C], missed bool, err
 
 // zero clears s, but for the part that is known to be zero.
 func (p *Pool[C]) zero(s Slice[C], fresh interval) (Slice[C], error) {
-	lo, hi := s.slot.off, s.slot.off+s.slot.size
+	chunk, lo, n := s.Range()
+	hi := lo + n
 	for _, dirty := range [...]interval{{lo, min(hi, fresh.lo)}, {max(lo, fresh.hi), hi}} {
 		if dirty.lo < dirty.hi {
-			if err := p.storage.Zero(s.span.handle, dirty.lo, dirty.hi-dirty.lo); err != nil {
-				return Slice[C]{}, errors.Join(fmt.Errorf("zero %d bytes: %w", hi-lo, err), s.Free())
+			if err := p.storage.Zero(chunk, dirty.lo, dirty.hi-dirty.lo); err != nil {
+				return Slice[C]{}, errors.Join(fmt.Errorf("zero %d bytes: %w", n, err), s.Free())
 			}
 		}
 	}

@@ -18,7 +18,7 @@ type chunk[C comparable] struct {
 	off, size int64 // off is 0 but in a child pool
 
 	dedicated bool
-	sole      *span[C]   // of a dedicated chunk
+	sole      *span      // of a dedicated chunk
 	first     tlsf.Block // of a shared one
 
 	committed int64
@@ -40,7 +40,7 @@ type extent[C comparable] struct {
 }
 
 // carve sets aside size bytes of a shared chunk. It may drop the lock.
-func (p *Pool[C]) carve(c *Cache[C], size, align int64) (extent[C], error) {
+func (p *Pool[C]) carve(c *stock, size, align int64) (extent[C], error) {
 	align = p.alignment(size, align)
 	if b := p.carveAtHand(c, size, align); b != 0 {
 		return p.extentOf(b), nil
@@ -56,7 +56,7 @@ func (p *Pool[C]) alignment(size, asked int64) int64 {
 }
 
 // carveAtHand claims a block that needs nothing from storage, or none.
-func (p *Pool[C]) carveAtHand(c *Cache[C], size, align int64) tlsf.Block {
+func (p *Pool[C]) carveAtHand(c *stock, size, align int64) tlsf.Block {
 	// What has just been freed should merge before a place is chosen.
 	c = p.enter(c)
 	p.spill(&c.bins[single], 0)
@@ -233,8 +233,9 @@ func (p *Pool[C]) addChunk(r Request, dedicated bool) (*chunk[C], error) {
 		c.index, p.chunks = int32(len(p.chunks)), append(p.chunks, nil)
 	}
 	p.chunks[c.index] = c
-	p.usage(c).Chunks++
-	p.usage(c).Reserved += c.size
+	p.publish(c.index, c.handle)
+	p.usage(c.dedicated).Chunks++
+	p.usage(c.dedicated).Reserved += c.size
 	if p.storage.Commit == nil {
 		p.countCommitted(c, c.size)
 	} else {
@@ -247,14 +248,25 @@ func (p *Pool[C]) addChunk(r Request, dedicated bool) (*chunk[C], error) {
 	return c, nil
 }
 
+// publish sets the handle that a chunk's slices read without the lock.
+func (p *Pool[C]) publish(index int32, handle C) {
+	if int(index) == len(*p.handles.Load()) {
+		grown := make([]C, 2*index)
+		copy(grown, *p.handles.Load())
+		p.handles.Store(&grown)
+	}
+	(*p.handles.Load())[index] = handle
+}
+
 // dropChunk gives an empty chunk back. The pool forgets it even if storage objects.
 func (p *Pool[C]) dropChunk(c *chunk[C]) error {
 	if !c.dedicated {
 		p.blocks.Remove(c.first)
 	}
 	p.chunks[c.index], p.vacant = nil, append(p.vacant, c.index)
-	p.usage(c).Chunks--
-	p.usage(c).Reserved -= c.size
+	p.publish(c.index, *new(C))
+	p.usage(c.dedicated).Chunks--
+	p.usage(c.dedicated).Reserved -= c.size
 	p.countCommitted(c, -c.committed)
 	return p.unlocked(func() error {
 		if p.parent != nil {

@@ -10,59 +10,52 @@ import (
 	"github.com/nearmem/nearmem/internal/units"
 )
 
-// A slot is the record of one slice. It holds no pointer, so the garbage
-// collector skips the millions of them that a pool may have.
+// A slot is the record of one slice, and all that the fast path reads of it. It
+// holds no pointer, so the garbage collector skips the millions that a pool may have.
 type slot struct {
-	// state is the generation that a valid handle carries, plus the noted bit.
-	// Freeing moves it on, so allocating need not write it.
+	// state is what a valid handle carries, plus the noted bit: a generation above
+	// the class. Freeing moves it on, so allocating need not write it.
 	state atomic.Uint64
-	size  int64 // as requested, or unused
+	size  int64 // as requested; its complement once freed
 	off   int64
-	_     int64
+	chunk int32
+	block tlsf.Block // of its span; none in a dedicated chunk
 }
 
 const (
-	noted      = 1 // the slot has a note, which sends its Free down the slow path
-	generation = 2
-	unused     = -1
+	single     = 63  // the class of a span with one slot, and the mask of any class
+	noted      = 64  // the slot has a note, which sends its Free down the slow path
+	generation = 128 // A slot freed every 10 ns would wrap in 45 years.
 )
 
 // A span is one block of a chunk: many slots of a size class, or a single slot
 // of any size. Spans are reused only for their own class and never moved, so a
 // stale handle always finds its slot in a later generation.
-type span[C comparable] struct {
-	// One cache line has all that the fast path needs of a single slot.
+type span struct {
 	one    [1]slot // the slots of a single span
-	pool   *Pool[C]
-	handle C   // of its chunk
-	class  int // or single
 	size   int64
-
-	chunk  *chunk[C]
-	block  tlsf.Block // none in a dedicated chunk
-	spread uint8      // slot i is slots[i<<spread]
+	class  uint8
+	spread uint8 // slot i is slots[i<<spread]
+	listed int   // index in its class's partial list
 	slots  []slot
 	free   []uint16 // slots that are neither live nor cached
-	listed int      // index in its class's partial list
-	_      [56]byte // Whole lines, so that no two spans share one.
+	_      [24]byte // Whole lines, so that no two spans share one.
 }
 
-// single is the class of a span with one slot, and one more than the last real class.
-const single = 63
-
-// A ref is a slot and the span that it is in.
-type ref[C comparable] struct {
-	span *span[C]
-	slot *slot
+func (p *Pool[C]) spanOf(s *slot) *span {
+	if s.block == 0 {
+		return p.chunks[s.chunk].sole
+	}
+	return p.owners[s.block]
 }
 
 // A class holds the spans of one slot size.
-type class[C comparable] struct {
+type class struct {
 	size    int64
-	slots   int        // in a span
-	cached  int        // how many a cache may hold
-	partial []*span[C] // spans with a free slot
-	spare   []*span[C] // spans without a block
+	slots   int     // in a span
+	cached  int     // how many a cache may hold
+	partial []*span // spans with a free slot
+	spare   []*span // spans without a block
 }
 
 const (
@@ -94,10 +87,10 @@ func (p *Pool[C]) makeClasses() error {
 		if slots < 2 {
 			break
 		}
-		for int64(len(p.classOf)) <= size>>p.stepShift {
+		for int64(len(p.classOf)) < size>>p.stepShift {
 			p.classOf = append(p.classOf, uint8(len(p.classes)))
 		}
-		p.classes = append(p.classes, class[C]{size: size, slots: int(slots), cached: int(min(max(binBytes/size, 2), 128))})
+		p.classes = append(p.classes, class{size: size, slots: int(slots), cached: int(min(max(binBytes/size, 2), 128))})
 		p.classLimit = uint64(size) + 1
 	}
 	return nil
@@ -113,21 +106,21 @@ func (p *Pool[C]) round(n int64) int64 {
 
 // classFor returns the class of a size below classLimit.
 func (p *Pool[C]) classFor(n int64) int {
-	return int(p.classOf[(n+p.opt.Step-1)>>(p.stepShift&63)]) & single
+	return int(p.classOf[max(n-1, 0)>>p.stepShift])
 }
 
 // newSpan turns an extent into a span of the given class, or a single one.
-func (p *Pool[C]) newSpan(class int, e *extent[C]) *span[C] {
+func (p *Pool[C]) newSpan(class int, e *extent[C]) *span {
 	spare, size, slots := &p.spare, e.size, 1
 	if class != single {
 		c := &p.classes[class]
 		spare, size, slots = &c.spare, c.size, c.slots
 	}
-	var s *span[C]
+	var s *span
 	if n := len(*spare); n > 0 {
 		s, *spare = (*spare)[n-1], (*spare)[:n-1]
 	} else {
-		s = &span[C]{pool: p, class: class}
+		s = &span{class: uint8(class)}
 		if s.slots = s.one[:]; class != single {
 			// Two Ps whose slots share a cache line are six times slower. Only
 			// slices that are hardly larger than a line go without one each.
@@ -136,10 +129,14 @@ func (p *Pool[C]) newSpan(class int, e *extent[C]) *span[C] {
 			}
 			s.slots, s.free = make([]slot, slots<<s.spread), make([]uint16, slots)
 		}
+		for i := range s.slots {
+			s.slots[i].state.Store(uint64(class))
+		}
 	}
-	s.handle, s.chunk, s.block, s.size = e.chunk.handle, e.chunk, e.block, size
+	s.size = size
 	for i := range s.slots {
-		s.slots[i].size, s.slots[i].off = unused, e.off+int64(i>>s.spread)*size
+		slot := &s.slots[i]
+		slot.size, slot.off, slot.chunk, slot.block = ^0, e.off+int64(i>>s.spread)*size, e.chunk.index, e.block
 	}
 	if e.block == 0 {
 		e.chunk.sole = s
@@ -163,7 +160,7 @@ func (p *Pool[C]) newSpan(class int, e *extent[C]) *span[C] {
 }
 
 // dropSpan returns the block of an unused span.
-func (p *Pool[C]) dropSpan(s *span[C]) {
+func (p *Pool[C]) dropSpan(s *span) {
 	spare := &p.spare
 	if s.class != single {
 		c := &p.classes[s.class]
@@ -171,23 +168,24 @@ func (p *Pool[C]) dropSpan(s *span[C]) {
 		spare = &c.spare
 	}
 	*spare = append(*spare, s)
-	p.owners[s.block] = nil
-	p.freeBlock(s.block)
+	b := s.slots[0].block
+	p.owners[b] = nil
+	p.freeBlock(b)
 }
 
-func (c *class[C]) list(s *span[C]) { s.listed, c.partial = len(c.partial), append(c.partial, s) }
+func (c *class) list(s *span) { s.listed, c.partial = len(c.partial), append(c.partial, s) }
 
-func (c *class[C]) unlist(s *span[C]) {
+func (c *class) unlist(s *span) {
 	last := c.partial[len(c.partial)-1]
 	c.partial[s.listed], last.listed = last, s.listed
 	c.partial = c.partial[:len(c.partial)-1]
 }
 
 // takeSlot returns a free slot of a class that has a partial span.
-func (p *Pool[C]) takeSlot(c *class[C]) ref[C] {
+func (p *Pool[C]) takeSlot(c *class) *slot {
 	s := c.partial[len(c.partial)-1]
 	n := len(s.free) - 1
-	r := ref[C]{s, &s.slots[s.free[n]<<s.spread]}
+	r := &s.slots[s.free[n]<<s.spread]
 	if s.free = s.free[:n]; n == 0 {
 		c.unlist(s)
 	}
@@ -197,8 +195,8 @@ func (p *Pool[C]) takeSlot(c *class[C]) ref[C] {
 }
 
 // putSlot takes back an unused slot of a shared chunk.
-func (p *Pool[C]) putSlot(r ref[C]) {
-	s := r.span
+func (p *Pool[C]) putSlot(r *slot) {
+	s := p.owners[r.block]
 	p.pooled.Slices--
 	p.pooled.InUse -= s.size
 	if s.class == single {
@@ -209,7 +207,7 @@ func (p *Pool[C]) putSlot(r ref[C]) {
 	if len(s.free) == 0 {
 		c.list(s)
 	}
-	s.free = append(s.free, uint16(uint32(r.slot.off-s.slots[0].off)/uint32(s.size)))
+	s.free = append(s.free, uint16(uint32(r.off-s.slots[0].off)/uint32(s.size)))
 	// A class keeps its last span, which it would otherwise make again at once.
 	if len(s.free) == c.slots && (len(c.partial) > 1 || p.closed) {
 		p.dropSpan(s)

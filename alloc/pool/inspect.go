@@ -32,7 +32,7 @@ func (p *Pool[C]) Find(chunk C, off, n int64) (Info[C], bool) {
 			if i := (off - s.slots[0].off) / s.size << s.spread; off >= s.slots[0].off && i < int64(len(s.slots)) {
 				slot := &s.slots[i]
 				if note := p.notes[slot]; !note.freed && off < slot.off+slot.size && n <= slot.off+slot.size-off {
-					return Info[C]{Slice[C]{ref[C]{s, slot}, slot.state.Load() &^ noted}, note.name, note.tag}, true
+					return Info[C]{Slice[C]{p, slot, slot.state.Load() &^ noted}, note.name, note.tag}, true
 				}
 			}
 		}
@@ -40,8 +40,8 @@ func (p *Pool[C]) Find(chunk C, off, n int64) (Info[C], bool) {
 	return Info[C]{}, false
 }
 
-func (p *Pool[C]) spans(c *chunk[C]) iter.Seq[*span[C]] {
-	return func(yield func(*span[C]) bool) {
+func (p *Pool[C]) spans(c *chunk[C]) iter.Seq[*span] {
+	return func(yield func(*span) bool) {
 		if c.sole != nil {
 			yield(c.sole)
 		}
@@ -54,8 +54,8 @@ func (p *Pool[C]) spans(c *chunk[C]) iter.Seq[*span[C]] {
 }
 
 // inUse yields the slots that are live or held. It needs the lock throughout.
-func (p *Pool[C]) inUse() iter.Seq[ref[C]] {
-	return func(yield func(ref[C]) bool) {
+func (p *Pool[C]) inUse() iter.Seq[*slot] {
+	return func(yield func(*slot) bool) {
 		p.stopCaches()
 		for _, c := range p.chunks {
 			if c == nil {
@@ -63,7 +63,7 @@ func (p *Pool[C]) inUse() iter.Seq[ref[C]] {
 			}
 			for s := range p.spans(c) {
 				for i := range s.slots {
-					if s.slots[i].size != unused && !yield(ref[C]{s, &s.slots[i]}) {
+					if s.slots[i].size >= 0 && !yield(&s.slots[i]) {
 						return
 					}
 				}
@@ -106,9 +106,9 @@ func (p *Pool[C]) leaks() error {
 	var count, bytes int64
 	for r := range p.inUse() {
 		count++
-		bytes += r.slot.size
+		bytes += r.size
 		if count <= listed {
-			p.notes[r.slot].describe(&list, r.slot.size)
+			p.notes[r].describe(&list, r.size)
 		}
 	}
 	if count == 0 {

@@ -133,13 +133,14 @@ type Request struct {
 type Pool[C comparable] struct {
 	// The fast path reads these, and they rarely or never change.
 	// The time goes in waiting for one load after another, so arrays are inline.
-	classOf    []uint8 // by size in steps
+	classOf    []uint8 // by (size-1) / step
 	classLimit uint64  // sizes below it have a class
 	stepShift  uint8
 	opt        Options
 	storage    Storage[C]
 	parent     *Pool[C]
-	shards     [1024]atomic.Pointer[Cache[C]] // by P id
+	handles    atomic.Pointer[[]C] // of the chunks, by index; replaced when it grows
+	shards     shards
 	_          [128]byte
 
 	// storageMu is held around calls to storage, and is taken before mu. Chunks
@@ -150,14 +151,14 @@ type Pool[C comparable] struct {
 	mu      sync.Mutex
 	closed  bool
 	blocks  tlsf.Allocator
-	owners  []*span[C] // by block
+	owners  []*span // by block
 	chunks  []*chunk[C]
 	vacant  []int32 // unused indexes of chunks
-	classes []class[C]
-	spare   []*span[C] // unused spans of one slot
-	caches  []*Cache[C]
-	common  *Cache[C] // for Ps beyond the shards, which use it under the lock
-	pending []ref[C]  // free single slots that are yet to merge
+	classes []class
+	spare   []*span // unused spans of one slot
+	caches  []*stock
+	common  *stock  // for Ps beyond the shards, which use it under the lock
+	pending []*slot // free single slots that are yet to merge
 	notes   map[*slot]note
 	holds   map[uint64]struct{}
 	holdID  uint64
@@ -225,6 +226,7 @@ func newPool[C comparable](s Storage[C], o Options) (*Pool[C], error) {
 	}
 	o.ChunkSize = max(units.RoundDown(min(o.ChunkSize, s.MaxChunk), o.Quantum), o.Step)
 	p := &Pool[C]{opt: o, storage: s, notes: map[*slot]note{}, holds: map[uint64]struct{}{}}
+	p.handles.Store(new(make([]C, 8)))
 	if err := p.makeClasses(); err != nil {
 		return nil, err
 	}

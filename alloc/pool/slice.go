@@ -8,8 +8,9 @@ import (
 // A Slice is a handle to part of a chunk. Copies of it are the same slice, and
 // all become invalid together.
 type Slice[C comparable] struct {
-	ref[C]
-	gen uint64
+	pool  *Pool[C]
+	slot  *slot
+	state uint64 // the slot's, for as long as the slice lives
 }
 
 // A note is what few slices need, kept out of the slot so that slots stay small.
@@ -24,7 +25,7 @@ type note struct {
 var errZeroSlice = fmt.Errorf("free: %w, or never allocated", ErrFreed)
 
 // Valid reports whether s has been allocated and not yet freed.
-func (s Slice[C]) Valid() bool { return s.slot != nil && s.slot.state.Load()&^noted == s.gen }
+func (s Slice[C]) Valid() bool { return s.slot != nil && s.slot.state.Load()&^noted == s.state }
 
 // Range returns the slice's chunk, its offset there and the size that was asked
 // for. All are zero if s is not valid.
@@ -32,21 +33,24 @@ func (s Slice[C]) Range() (chunk C, off, size int64) {
 	if !s.Valid() {
 		return chunk, 0, 0
 	}
-	return s.span.handle, s.slot.off, s.slot.size
+	return s.pool.locate(s.slot)
 }
 
-func (p *Pool[C]) freeSlow(c *Cache[C], s Slice[C]) error {
+func (p *Pool[C]) locate(s *slot) (chunk C, off, size int64) {
+	return (*p.handles.Load())[s.chunk], s.off, s.size
+}
+
+func (p *Pool[C]) freeSlow(c *stock, r *slot, live uint64) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	state := s.slot.state.Load()
-	if state&^noted != s.gen || !s.slot.state.CompareAndSwap(state, s.gen+generation) {
+	state := r.state.Load()
+	if state&^noted != live || !r.state.CompareAndSwap(state, live+generation) {
 		return fmt.Errorf("free: %w", ErrFreed)
 	}
-	if state&noted != 0 && p.stillHeld(s.slot) {
+	if state&noted != 0 && p.stillHeld(r) {
 		return nil
 	}
-	// A single slot that has a note is not fit for a cache.
-	return p.recycle(c, s.ref, state&noted == 0 || s.span.class != single)
+	return p.recycle(c, r, state&noted != 0)
 }
 
 // stillHeld records that a slot's owner is done, and reports whether a hold keeps it.
@@ -61,28 +65,27 @@ func (p *Pool[C]) stillHeld(s *slot) bool {
 }
 
 // recycle takes back a slot that nothing refers to any more. It may drop the lock.
-func (p *Pool[C]) recycle(c *Cache[C], r ref[C], cache bool) error {
-	s := r.span
-	p.usage(s.chunk).Requested -= r.slot.size
-	r.slot.size = unused
+func (p *Pool[C]) recycle(c *stock, r *slot, hadNote bool) error {
+	s := p.spanOf(r)
+	p.usage(r.block == 0).Requested -= r.size
+	r.size = ^r.size
 	switch {
-	case s.chunk.dedicated:
-		chunk := s.chunk
+	case r.block == 0:
+		chunk := p.chunks[r.chunk]
 		p.direct.Slices--
 		p.direct.InUse -= s.size
 		chunk.sole = nil
 		p.spare = append(p.spare, s)
 		return p.withStorage(func() error { return p.dropChunk(chunk) })
-	case !cache || p.closed || p.opt.NoClasses:
+	case p.closed || p.classLimit == 0 || hadNote && s.class == single: // Not fit for a cache.
 		p.putSlot(r)
 	default:
 		c = p.enter(c)
-		b := c.bin(s.class)
-		if b.n == len(b.refs) {
-			p.makeRoom(b, s.class)
+		b := p.bin(c, int(s.class))
+		if len(b.slots) == cap(b.slots) {
+			p.makeRoom(b, int(s.class))
 		}
-		b.refs[b.n] = r
-		b.n++
+		b.slots = append(b.slots, r)
 		c.leave()
 	}
 	if p.shedDue {
@@ -94,22 +97,22 @@ func (p *Pool[C]) recycle(c *Cache[C], r ref[C], cache bool) error {
 // A Hold keeps a slice's memory from being reused, even after the slice is
 // freed: for a second owner, or for work in flight on a device.
 type Hold[C comparable] struct {
-	ref ref[C]
-	id  uint64
+	pool *Pool[C]
+	slot *slot
+	id   uint64
 }
 
 // Retain takes a hold on s.
 func (s Slice[C]) Retain() (Hold[C], error) {
-	if s.span != nil {
-		p := s.span.pool
+	if p := s.pool; p != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		if state := s.slot.state.Load(); state&^noted == s.gen && s.slot.state.CompareAndSwap(state, state|noted) {
+		if state := s.slot.state.Load(); state&^noted == s.state && s.slot.state.CompareAndSwap(state, state|noted) {
 			n := p.notes[s.slot]
 			n.holds++
 			p.holdID++
 			p.notes[s.slot], p.holds[p.holdID] = n, struct{}{}
-			return Hold[C]{s.ref, p.holdID}, nil
+			return Hold[C]{p, s.slot, p.holdID}, nil
 		}
 	}
 	return Hold[C]{}, fmt.Errorf("retain: %w", ErrFreed)
@@ -117,10 +120,10 @@ func (s Slice[C]) Retain() (Hold[C], error) {
 
 // lock locks the hold's pool and returns it, or returns nil if the hold is over.
 func (h Hold[C]) lock() *Pool[C] {
-	if h.ref.span == nil {
+	p := h.pool
+	if p == nil {
 		return nil
 	}
-	p := h.ref.span.pool
 	p.mu.Lock()
 	if _, ok := p.holds[h.id]; !ok {
 		p.mu.Unlock()
@@ -136,7 +139,7 @@ func (h Hold[C]) Range() (chunk C, off, size int64) {
 		return chunk, 0, 0
 	}
 	defer p.mu.Unlock()
-	return h.ref.span.handle, h.ref.slot.off, h.ref.slot.size
+	return p.locate(h.slot)
 }
 
 // Release ends the hold. A second Release is an error.
@@ -147,12 +150,12 @@ func (h Hold[C]) Release() error {
 	}
 	defer p.mu.Unlock()
 	delete(p.holds, h.id)
-	n := p.notes[h.ref.slot]
+	n := p.notes[h.slot]
 	n.holds--
-	if p.notes[h.ref.slot] = n; !n.freed || p.stillHeld(h.ref.slot) {
+	if p.notes[h.slot] = n; !n.freed || p.stillHeld(h.slot) {
 		return nil
 	}
-	return p.recycle(nil, h.ref, h.ref.span.class != single)
+	return p.recycle(nil, h.slot, true)
 }
 
 // FreeAll frees every slice at once and gives back all storage but what holds
@@ -161,8 +164,8 @@ func (p *Pool[C]) FreeAll() error {
 	p.mu.Lock()
 	var live []Slice[C]
 	for r := range p.inUse() {
-		if !p.notes[r.slot].freed {
-			live = append(live, Slice[C]{r, r.slot.state.Load() &^ noted})
+		if !p.notes[r].freed {
+			live = append(live, Slice[C]{p, r, r.state.Load() &^ noted})
 		}
 	}
 	p.mu.Unlock()

@@ -43,8 +43,8 @@ type counts struct {
 	allocs, misses [64]int64 // by sizeBucket
 }
 
-func (p *Pool[C]) usage(c *chunk[C]) *Usage {
-	if c.dedicated {
+func (p *Pool[C]) usage(dedicated bool) *Usage {
+	if dedicated {
 		return &p.direct
 	}
 	return &p.pooled
@@ -53,7 +53,7 @@ func (p *Pool[C]) usage(c *chunk[C]) *Usage {
 func (p *Pool[C]) committed() int64 { return p.pooled.Committed + p.direct.Committed }
 
 func (p *Pool[C]) countCommitted(c *chunk[C], n int64) {
-	u := p.usage(c)
+	u := p.usage(c.dedicated)
 	c.committed += n
 	u.Committed += n
 	u.Peak, p.peak = max(u.Peak, u.Committed), max(p.peak, p.committed())
@@ -71,9 +71,9 @@ func (p *Pool[C]) Stats() Stats {
 	s := Stats{Pooled: p.pooled, Direct: p.direct, Limit: p.opt.Limit}
 	for _, c := range p.caches {
 		for _, b := range c.bins {
-			for _, r := range b.refs[:b.n] {
+			for _, r := range b.slots {
 				s.Pooled.Slices--
-				s.Pooled.InUse -= r.span.size
+				s.Pooled.InUse -= p.spanOf(r).size
 			}
 		}
 	}

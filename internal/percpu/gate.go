@@ -21,14 +21,10 @@ type Gate struct {
 	open atomic.Bool
 }
 
-// Enter reports whether the owner may use the data. If so it must call Leave.
+// Enter reports whether the owner may use the data. Either way it must call Leave.
 func (g *Gate) Enter() bool {
 	g.busy.raise()
-	if g.open.Load() {
-		return true
-	}
-	g.busy.lower()
-	return false
+	return g.open.Load()
 }
 
 // Leave ends the owner's use.
