@@ -8,6 +8,7 @@ package tlsf
 
 import (
 	"iter"
+	"math"
 	"math/bits"
 )
 
@@ -70,11 +71,13 @@ func (a *Allocator) Remove(b Block) {
 // or none. size must be positive.
 func (a *Allocator) Alloc(size, align int64) Block {
 	for list := a.nextList(listOf(size)); list >= 0; list = a.nextList(list + 1) {
-		var best Block
-		var bestSize, bestOff int64
+		best, bestSize, bestOff := Block(0), int64(math.MaxInt64), int64(0)
 		for b, i := a.heads[list], 0; b != 0 && i < candidates; i++ {
 			n := &a.nodes[b]
-			if n.size-(-n.off&(align-1)) >= size && (best == 0 || n.size < bestSize || n.size == bestSize && n.off < bestOff) {
+			// Signs stand for conditions, since branches here go wrong half the time.
+			short := n.size - (-n.off & (align - 1)) - size
+			better := n.size - bestSize + (n.off-bestOff)>>63 // smaller, or as small and lower
+			if better&^short < 0 {
 				best, bestSize, bestOff = b, n.size, n.off
 			}
 			b = n.down
