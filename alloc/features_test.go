@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"runtime/debug"
 	"strconv"
 	"testing"
@@ -73,6 +74,9 @@ func TestIdleMemoryIsReleased(t *testing.T) {
 
 func TestTorchTracesStayResidentNearTheirPeak(t *testing.T) {
 	testenv.Native(t)
+	// Each move to another P starts another cache, which can cost a huge page or two.
+	// On one P the result is exact. The bench module measures it on all of them.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	for _, path := range testenv.SharedFiles(t, "traces", "torch_*") {
 		trace, a := must(traces.Read(path)), open(t, alloc.Options{AlwaysMap: true, NoBind: true})
 		live := make([]alloc.Block, len(trace))
