@@ -13,10 +13,10 @@ func threadID() int      { return unix.Gettid() }
 func onMainThread() bool { return unix.Gettid() == unix.Getpid() }
 
 // awaitExit waits for the runtime to end a thread whose goroutine has returned.
-// The bound covers a tracer that keeps dead threads around.
+// The bound, half a second, covers a tracer that keeps dead threads around.
 func awaitExit(id int) {
 	for i := 0; i < 1000 && unix.Tgkill(unix.Getpid(), id, 0) == nil; i++ {
-		time.Sleep(20 * time.Microsecond)
+		time.Sleep(time.Duration(20+i) * time.Microsecond)
 	}
 }
 
