@@ -61,9 +61,10 @@ func hierarchy(m *topology.Machine) []*object {
 	shared := make([]layer, 2*9)
 	caches := slices.Clone(m.Caches)
 	slices.SortStableFunc(caches, func(a, b topology.Cache) int { return b.Level - a.Level })
+	private := map[*object][]string{}
 	for _, c := range caches {
 		if core := cores[c.CPUs.First()]; c.CPUs.Minus(core.cpus).Empty() {
-			core.details = append(core.details, cacheLabel(c))
+			private[core] = append(private[core], cacheLabel(c))
 			continue
 		}
 		i := 2 * (8 - c.Level)
@@ -75,8 +76,27 @@ func hierarchy(m *topology.Machine) []*object {
 		}
 		shared[i].add(&object{kind: "cache", label: cacheLabel(c), cpus: c.CPUs})
 	}
+	for core, labels := range private {
+		core.details = tally(labels)
+	}
 	shared = slices.DeleteFunc(shared, func(l layer) bool { return l == nil })
 	return nest(m.CPUs, append([]layer{packages, nodes}, shared...), cores)
+}
+
+// tally lists each label once, with its count: a core may have an L1 for each thread.
+func tally(labels []string) (once []string) {
+	counts := map[string]int{}
+	for _, label := range labels {
+		if counts[label]++; counts[label] == 1 {
+			once = append(once, label)
+		}
+	}
+	for i, label := range once {
+		if n := counts[label]; n > 1 {
+			once[i] = fmt.Sprintf("%d × %s", n, label)
+		}
+	}
+	return once
 }
 
 // nest divides cpus by whichever layer cuts them least, and so on down to the cores.
