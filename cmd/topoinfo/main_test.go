@@ -94,6 +94,11 @@ func TestRealMachines(t *testing.T) {
 	}
 }
 
+func TestCachesOfEachThreadAreCounted(t *testing.T) {
+	tree := topoinfo(t, "--from", testenv.Shared(t, "machines/amd-bulldozer-4s8n.tar.gz"))
+	assert.Contains(t, tree, "2 threads, L2 2 MiB, 2 × L1d 16 KiB, L1i 64 KiB\n")
+}
+
 // The fixtures are snapshots of the guests, in format 1, which must always open.
 func TestStoredSnapshotsStillOpen(t *testing.T) {
 	for _, shape := range []string{"dual", "quad", "tiered"} {
@@ -145,7 +150,7 @@ func TestLiveMachine(t *testing.T) {
 	assert.Contains(t, topoinfo(t), "quantum")
 	assert.NotContains(t, topoinfo(t), "\x1b")
 	assert.Contains(t, topoinfo(t, "doctor", "--json"), `"version": 1`)
-	assert.Contains(t, topoinfo(t, "--help"), "Examples:")
+	assert.Regexp(t, `(?s)\n      --svg {14}print a picture\n      --from PATH {8}replay.*Examples:`, topoinfo(t, "--help"))
 	assert.Regexp(t, `^topoinfo \S+\n$`, topoinfo(t, "--version"))
 }
 

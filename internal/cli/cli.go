@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"runtime/debug"
 	"strconv"
 	"strings"
+	"text/tabwriter"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
@@ -56,7 +58,7 @@ func Parse(f *pflag.FlagSet, args []string, usage string, stdout io.Writer) erro
 	case err != nil:
 		return UsageError{err}
 	case *help:
-		fmt.Fprint(stdout, strings.Replace(usage, "FLAGS\n", f.FlagUsages(), 1))
+		fmt.Fprint(stdout, strings.Replace(usage, "FLAGS\n", describe(f), 1))
 	case *version:
 		v := "(devel)"
 		if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
@@ -67,6 +69,16 @@ func Parse(f *pflag.FlagSet, args []string, usage string, stdout io.Writer) erro
 		return nil
 	}
 	return ErrDone
+}
+
+// describe lists the flags, without the value that pflag offers after every switch.
+func describe(f *pflag.FlagSet) string {
+	var b strings.Builder
+	w := tabwriter.NewWriter(&b, 0, 0, 3, ' ', 0)
+	gap := regexp.MustCompile(`(\w)(\[=true\|false\])?  +`)
+	fmt.Fprint(w, gap.ReplaceAllString(f.FlagUsages(), "$1\t"))
+	_ = w.Flush() // A strings.Builder does not fail.
+	return b.String()
 }
 
 // JSON writes v indented, with everything that could drive a terminal escaped.
