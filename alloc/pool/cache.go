@@ -234,7 +234,7 @@ func (p *Pool[C]) collect(c *stock) {
 		c.bins[i].allocs = 0
 	}
 	for i, n := range c.singleAllocs {
-		p.allocs[i] += n
+		p.allocs[max(i, int(p.stepShift))] += n // They were counted before rounding.
 	}
 	c.requested, c.singleAllocs = 0, [64]int64{}
 }

@@ -98,7 +98,7 @@ func (p *Pool[C]) makeClasses() error {
 
 // round returns the bytes that a request of n takes outside the size classes.
 func (p *Pool[C]) round(n int64) int64 {
-	if uint64(n) > uint64(p.opt.Quantum) { // A negative n stays below 1, and matches nothing.
+	if n > p.opt.Quantum {
 		return units.RoundUp(n, p.opt.Quantum)
 	}
 	return units.RoundUp(max(n, 1), p.opt.Step)

@@ -89,7 +89,7 @@ type Options struct {
 	Classes []int64
 
 	// NoClasses cuts every slice to its size and caches none, which is slower and
-	// tighter. Offsets then follow from the order of the calls alone.
+	// tighter. Unless IdleTime is set, offsets then follow from the calls alone.
 	NoClasses bool
 
 	// ChunkSize is the size that shared chunks grow to from an eighth of it. A

@@ -1,6 +1,7 @@
 package pool_test
 
 import (
+	"errors"
 	"math"
 	"math/rand/v2"
 	"runtime"
@@ -47,6 +48,23 @@ func TestPreallocate(t *testing.T) {
 	assert.Equal(t, calls, d.calls)
 	assert.Equal(t, []pool.SizeStats{{Size: 64, Hits: 1}, {Size: mib, Hits: 63}}, p.Stats().Sizes)
 	assert.ErrorIs(t, p.Preallocate(-1), pool.ErrInvalid)
+}
+
+func TestLargeStepsAreCachedAndCountedRounded(t *testing.T) {
+	p := open(t, &device{}, pool.Options{Step: 64 * kib}) // Beyond every size class.
+	cache := p.NewCache()
+	for _, n := range []int64{0, 0, 100, 100, 64*kib + 1, 64*kib + 1} {
+		require.NoError(t, cache.Free(must(cache.Alloc(n))))
+	}
+	assert.Equal(t, []pool.SizeStats{{Size: 64 * kib, Hits: 3, Misses: 1}, {Size: 128 * kib, Hits: 2}}, p.Stats().Sizes)
+
+	first, last := must(cache.Alloc(mib)), must(cache.Alloc(mib))
+	_, kept, _ := last.Range()
+	require.NoError(t, errors.Join(cache.Free(first), cache.Free(last)))
+	again := must(cache.Alloc(mib))
+	_, off, _ := again.Range()
+	assert.Equal(t, kept, off, "the last freed slice is kept")
+	require.NoError(t, again.Free())
 }
 
 func TestChildGivesAllBackButWhatIsHeld(t *testing.T) {

@@ -77,7 +77,7 @@ func (p *Pool[C]) recycle(c *stock, r *slot, hadNote bool) error {
 		chunk.sole = nil
 		p.spare = append(p.spare, s)
 		return p.withStorage(func() error { return p.dropChunk(chunk) })
-	case p.closed || p.classLimit == 0 || hadNote && s.class == single: // Not fit for a cache.
+	case p.closed || p.opt.NoClasses || hadNote && s.class == single: // Not fit for a cache.
 		p.putSlot(r)
 	default:
 		c = p.enter(c)
@@ -159,7 +159,8 @@ func (h Hold[C]) Release() error {
 }
 
 // FreeAll frees every slice at once and gives back all storage but what holds
-// and child pools keep.
+// and child pools keep. Only a Free may race with it: any other use of a slice,
+// such as zeroing a new one, would be a use after free.
 func (p *Pool[C]) FreeAll() error {
 	p.mu.Lock()
 	var live []Slice[C]
