@@ -1,6 +1,7 @@
 package numa
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -15,23 +16,17 @@ import (
 // whole region gained on each node, which is all that numa_maps can tell.
 func (c *commit) touchAndVerify(off, n int) error {
 	c.asked = map[int]int64{}
-	before, err := c.census(off, n)
-	if err != nil {
-		return err
+	before, unverified := c.census(off, n)
+	if unverified != nil && c.policy.kind == on {
+		return unverified
 	}
 	if err := c.mem.CommitFunc(off, n, c.piece); err != nil {
 		return err
 	}
 	after, err := c.census(off, n)
-	var missing int64
-	for node, asked := range c.asked {
-		missing += max(asked-(after.Nodes[node]-before.Nodes[node]), 0)
-	}
-	// Pages that were committed earlier may have moved meanwhile, but a new page
-	// cannot be astray unless some other node gained one.
-	if err == nil && len(c.nodes) == 1 {
-		node := c.nodes[0]
-		missing = min(missing, max(after.known()-after.Nodes[node]-before.known()+before.Nodes[node], 0))
+	missing := astray(c.asked, before, after)
+	if err = cmp.Or(unverified, err); err != nil && c.policy.kind != on {
+		missing, err = Location{Nodes: c.asked}.known(), nil // Unverified bytes count as spilled.
 	}
 	if err == nil && missing > 0 && c.policy.kind == on {
 		err = fmt.Errorf("commit %s: %w: first touch left %s off node %d, which is full, perhaps of page cache, or has no usable CPU; "+
@@ -56,10 +51,24 @@ func (c *commit) census(off, n int) (at Location, err error) {
 	} else {
 		at, err = censusOf(c.pages(0, len(c.Bytes())))
 	}
-	if err != nil && c.policy.kind == on {
+	if err != nil {
 		return at, fmt.Errorf("placement cannot be verified: %w", err)
 	}
-	return at, nil // Unverified bytes count as spilled.
+	return at, nil
+}
+
+// astray returns how many of the bytes asked of each node went to another. A census
+// misses pages that are being moved, so one node's lack counts only as far as
+// another has too many.
+func astray(asked map[int]int64, before, after Location) int64 {
+	var lack, excess int64
+	for node, n := range asked {
+		lack += max(before.Nodes[node]+n-after.Nodes[node], 0)
+	}
+	for node, n := range after.Nodes {
+		excess += max(n-before.Nodes[node]-asked[node], 0)
+	}
+	return min(lack, excess)
 }
 
 // touch faults in b from threads pinned to the nodes that are due to get it.
