@@ -29,7 +29,7 @@ func (b Block) Free() error { return b.s.Free() }
 
 // Move puts n bytes from off under another policy, as [numa.Region.Move] does.
 // Only a dedicated block can move, so that no heap ever hands out another
-// node's pages.
+// node's pages. A spill is counted in the [Heap.Placement] of the block's heap.
 func (b Block) Move(off, n int, p numa.Policy) error {
 	hold, err := b.s.Retain()
 	if err != nil {
@@ -46,7 +46,9 @@ func (b Block) Move(off, n int, p numa.Policy) error {
 		if c.check != nil && int64(off+n) == size {
 			n = int(pageBytes(size)) - off // The region goes on, with a canary and a guard.
 		}
-		err = c.region.Move(off, n, p)
+		c.moving.Lock()
+		err = c.heap.account(c.region, p, func() error { return c.region.Move(off, n, p) })
+		c.moving.Unlock()
 	}
 	return errors.Join(err, hold.Release())
 }

@@ -91,7 +91,7 @@ func (k *checker) alloc(r pool.Request) (*chunk, error) {
 		b.start = 0 // Move counts pages from here.
 	}
 	fill(b.all, canary)
-	c := &chunk{mem: b.all[b.start : b.start+size], region: from.region, dedicated: r.Dedicated, check: b}
+	c := &chunk{heap: from.heap, mem: b.all[b.start : b.start+size], region: from.region, dedicated: r.Dedicated, check: b}
 	fill(c.mem, fresh)
 	k.mu.Lock()
 	defer k.mu.Unlock()

@@ -3,6 +3,7 @@ package alloc
 import (
 	"fmt"
 	"math"
+	"sync"
 	"sync/atomic"
 
 	"github.com/nearmem/nearmem/alloc/pool"
@@ -14,11 +15,13 @@ import (
 
 // A chunk is what a heap's pool cuts up.
 type chunk struct {
+	heap      *Heap
 	mem       []byte
 	region    *numa.Region // nil for Go memory
 	dedicated bool
-	charged   int64    // against the budgets
-	check     *checked // in the checked mode
+	charged   int64      // against the budgets
+	check     *checked   // in the checked mode
+	moving    sync.Mutex // gives one Block.Move the region to itself
 }
 
 // A budget counts committed bytes against a limit.
@@ -85,11 +88,15 @@ func (h *Heap) reserve(size, align int) (*numa.Region, error) {
 	})
 }
 
-// commit commits part of one of the heap's regions, and accounts for what did not
-// go as asked. The caller has the region to itself.
+// commit commits part of one of the heap's regions, which the caller has to itself.
 func (h *Heap) commit(r *numa.Region, off, n int) error {
+	return h.account(r, h.opt.Policy, func() error { return r.Commit(off, n) })
+}
+
+// account runs place, which puts pages of r under p, and counts what did not go as asked.
+func (h *Heap) account(r *numa.Region, p numa.Policy, place func() error) error {
 	before := r.Placement()
-	err := r.Commit(off, n)
+	err := place()
 	after := r.Placement()
 	spilled, demoted := after.Spilled-before.Spilled, after.Demoted-before.Demoted
 	h.mu.Lock()
@@ -97,10 +104,10 @@ func (h *Heap) commit(r *numa.Region, off, n int) error {
 	h.placement.Demoted += demoted
 	h.mu.Unlock()
 	if spilled > 0 {
-		h.a.opt.Logger.Warn("alloc: spilled to another node", "policy", h.opt.Policy, "bytes", spilled)
+		h.a.opt.Logger.Warn("alloc: spilled to another node", "policy", p, "bytes", spilled)
 	}
 	if demoted > 0 {
-		h.a.opt.Logger.Warn("alloc: falling back to smaller pages", "policy", h.opt.Policy, "asked", h.opt.Pages, "bytes", demoted)
+		h.a.opt.Logger.Warn("alloc: falling back to smaller pages", "policy", p, "asked", h.opt.Pages, "bytes", demoted)
 	}
 	return err
 }
@@ -169,7 +176,7 @@ func (h *Heap) goStorage() pool.Storage[*chunk] {
 func (h *Heap) adopt(c *chunk) *chunk {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.chunks[c] = struct{}{}
+	c.heap, h.chunks[c] = h, struct{}{}
 	return c
 }
 
