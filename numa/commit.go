@@ -163,52 +163,6 @@ func (r *Region) fullError(node int) error {
 	return fmt.Errorf("%w: node %d (%s) is full; free some of it, or use numa.Prefer to spill", ErrNoMemory, node, units.Bytes(n.Memory))
 }
 
-// place commits b, which holds nothing, on node and leaves it bound there. It
-// fails with sys.ErrMisplaced if the node is full.
-//
-// Faulting under a binding would be simpler, but on a full node it calls the
-// out-of-memory killer. Faulting under a preference never does, and goes
-// elsewhere rather than evict page cache. Migration evicts, and only ever fails.
-func place(b []byte, pages mmap.Pages, node int) error {
-	if explicit(pages) { // A short pool is an error under any policy.
-		if err := sys.Bind(b, sys.ModeBind, 0, node); err != nil {
-			return err
-		}
-		if err := populate(b, pages); err != nil {
-			return fmt.Errorf("node %d: %w", node, err)
-		}
-		return nil
-	}
-	if err := populateNear(b, node); !errors.Is(err, sys.ErrMisplaced) {
-		return err
-	}
-	// A huge page that must be split to move loses the base pages that hold
-	// only zeros, and would then seem to fit where it does not.
-	mark(b, 1)
-	if err := sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node); err != nil {
-		return err
-	}
-	mark(b, 0)
-	return nil
-}
-
-// populateNear makes b resident, and binds it to node if all of it is there.
-func populateNear(b []byte, node int) error {
-	if err := sys.Bind(b, sys.ModePreferred, 0, node); err != nil {
-		return fmt.Errorf("node %d: %w (has the cpuset changed since the probe?)", node, err)
-	}
-	if err := populate(b, mmap.Transparent); err != nil {
-		return err
-	}
-	return sys.Bind(b, sys.ModeBind, sys.Strict, node)
-}
-
-func mark(b []byte, v byte) {
-	for i, page := 0, sys.PageSize(); i < len(b); i += page {
-		b[i] = v
-	}
-}
-
 // interleaveFinely leaves base pages to the kernel's own interleaving, since a
 // binding for each would exhaust the process's mappings, and counts the result.
 func (c *commit) interleaveFinely(b []byte) error {

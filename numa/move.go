@@ -6,7 +6,6 @@ import (
 
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/units"
-	"github.com/nearmem/nearmem/mmap"
 )
 
 // Move commits n bytes from off and puts them under another policy, with their
@@ -14,9 +13,9 @@ import (
 // of the region. A transparent huge page moves whole, so ranges with different
 // policies should not share one.
 //
-// If a node is full, Move fails under [On] and counts a spill otherwise, and
-// some pages may have moved. It needs mbind: on a machine with several nodes,
-// any other mechanism gives [errors.ErrUnsupported].
+// If a node is full or a device holds the pages, Move fails under [On] and counts
+// a spill otherwise, and some pages may have moved. It needs mbind: on a machine
+// with several nodes, any other mechanism gives [errors.ErrUnsupported].
 func (r *Region) Move(off, n int, p Policy) error {
 	if err := r.move(off, n, p); err != nil {
 		return fmt.Errorf("numa: move %s to %q: %w", units.Bytes(n), p, err)
@@ -44,18 +43,21 @@ func (r *Region) move(off, n int, p Policy) error {
 	if r.closed {
 		return ErrClosed
 	}
-	to := target{p, nodes}
+	to, retries := target{p, nodes}, patient
 	stripe := max(pages.Size(), sys.HugeSize())
 	for b := r.pages(off, n); len(b) > 0; {
 		piece := b[:min(len(b), stripe-int(sys.Addr(b))%stripe)]
 		b = b[len(piece):]
 		err := to.stripes(piece, pages.Size(), func(part []byte, node int) error {
-			err := migrate(part, pages, node)
-			if !errors.Is(err, sys.ErrMisplaced) {
+			switch err := migrate(part, pages, node, retries); {
+			case !errors.Is(err, sys.ErrMisplaced):
 				return err
-			}
-			if p.kind == on {
+			case p.kind == on && errors.Is(err, errPinned):
+				return errPinned
+			case p.kind == on:
 				return r.fullError(node)
+			case errors.Is(err, errPinned):
+				retries = hasty // So may all the rest be.
 			}
 			at, err := Where(part)
 			r.spilled.Add(int64(len(part)) - at.Nodes[node])
@@ -68,23 +70,4 @@ func (r *Region) move(off, n int, p Policy) error {
 		}
 	}
 	return nil
-}
-
-// migrate moves committed memory to node and leaves it bound there.
-func migrate(b []byte, pages mmap.Pages, node int) error {
-	if explicit(pages) {
-		return sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node)
-	}
-	// Splitting a huge page drops its zero pages, which must be faulted in and
-	// checked again. As base pages they move without loss the second time.
-	var err error
-	for range 2 {
-		if err = sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node); err != nil {
-			break
-		}
-		if err = populateNear(b, node); err == nil {
-			break
-		}
-	}
-	return err
 }

@@ -15,7 +15,7 @@ import (
 // A Location is the system's word on where some bytes are.
 type Location struct {
 	Nodes   map[int]int64 // bytes by node id
-	Unknown int64         // bytes that are not resident, or that the source cannot place
+	Unknown int64         // bytes that are not resident, are being moved, or that the source cannot place
 
 	// Source is "move_pages", "numa_maps" where that call is denied,
 	// "QueryWorkingSetEx" on Windows, or "none" where the system cannot say at all

@@ -13,6 +13,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
@@ -20,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/alloc/shard"
 	"github.com/nearmem/nearmem/internal/testenv"
 	"github.com/nearmem/nearmem/numa"
 	"github.com/nearmem/nearmem/topology"
@@ -57,6 +59,26 @@ var zones = sync.OnceValue(func() (all []zone) {
 	return all
 })
 
+// settle calls ask until it reports that no page is in flight, or for 10 s. The
+// kernel compacts memory when it likes, and meanwhile those pages are nowhere.
+func settle(ask func() bool) {
+	for start := time.Now(); !ask() && time.Since(start) < 10*time.Second; {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// where is numa.Where for resident memory.
+func where(b []byte) (at numa.Location) {
+	settle(func() bool { at = must(numa.Where(b)); return at.Unknown == 0 })
+	return at
+}
+
+// verify is Plan.Verify for resident memory.
+func verify(p *shard.Plan) (r shard.Report) {
+	settle(func() bool { r = must(p.Verify()); return r.Unknown == 0 })
+	return r
+}
+
 // physical returns the resident bytes of b on each node. It goes by physical
 // addresses, which the library never looks at and no seccomp filter hides.
 func physical(b []byte) map[int]int64 {
@@ -65,7 +87,15 @@ func physical(b []byte) map[int]int64 {
 	lo := int64(uintptr(unsafe.Pointer(&b[0])))
 	hi := lo + int64(len(b))
 	entries := make([]byte, 8*((hi+4095)/4096-lo/4096))
-	must(pagemap.ReadAt(entries, lo/4096*8))
+	settle(func() bool {
+		must(pagemap.ReadAt(entries, lo/4096*8))
+		for i := 7; i < len(entries); i += 8 {
+			if entries[i]&0x40 != 0 { // Swapped, which without swap means being moved.
+				return false
+			}
+		}
+		return true
+	})
 	nodes := map[int]int64{}
 	for page := lo &^ 4095; page < hi; page, entries = page+4096, entries[8:] {
 		entry := binary.LittleEndian.Uint64(entries)
@@ -83,7 +113,7 @@ func assertOn(t *testing.T, node int, b []byte) {
 	t.Helper()
 	want := map[int]int64{node: int64(len(b))}
 	assert.Equal(t, want, physical(b))
-	assert.Equal(t, want, must(numa.Where(b)).Nodes)
+	assert.Equal(t, want, where(b).Nodes)
 }
 
 func read(path string) string { return string(must(os.ReadFile(path))) }

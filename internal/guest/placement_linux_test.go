@@ -64,7 +64,7 @@ func TestInterleaveIsEven(t *testing.T) {
 			want[node] = 24 * mib / int64(m.MemoryNodes().Len())
 		}
 		assert.Equal(t, want, physical(b.Bytes()))
-		assert.Equal(t, want, must(numa.Where(b.Bytes())).Nodes)
+		assert.Equal(t, want, where(b.Bytes()).Nodes)
 		assert.Zero(t, h.Placement().Spilled)
 		require.NoError(t, b.Free())
 	}
@@ -216,7 +216,7 @@ func checkPlan(t *testing.T, mechanism numa.Mechanism) {
 	}))
 	assertOn(t, 1, single.Part(0).Bytes)
 	assert.Len(t, physical(spread.Part(0).Bytes), m.LocalNodes(m.CPUs).Len())
-	report := must(plan.Verify())
+	report := verify(plan)
 	assert.Zero(t, report.Misplaced, report)
 	for _, r := range report.Ranges {
 		assert.Equal(t, mechanism, r.Placement.Mechanism)

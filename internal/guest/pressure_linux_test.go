@@ -324,7 +324,7 @@ func TestMappedFile(t *testing.T) {
 			want[node] += n
 		}
 	}
-	assert.Equal(t, want, must(plan.Verify()).Ranges[0].Where.Nodes)
+	assert.Equal(t, want, verify(plan).Ranges[0].Where.Nodes)
 
 	require.NoError(t, f.Truncate(mib))
 	assert.ErrorContains(t, tm.Run(func(k *team.Worker) {

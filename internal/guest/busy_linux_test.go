@@ -1,0 +1,64 @@
+package guest
+
+import (
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/internal/testenv"
+	"github.com/nearmem/nearmem/mmap"
+	"github.com/nearmem/nearmem/numa"
+)
+
+func TestCompactionIsNotAFullNode(t *testing.T) {
+	testenv.Guest(t, "dual")
+	m, _ := open(t)
+	var over atomic.Bool
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer over.Store(true)
+	wg.Go(func() {
+		for !over.Load() {
+			assert.NoError(t, os.WriteFile("/proc/sys/vm/compact_memory", []byte("1"), 0o600))
+		}
+	})
+	for i := range 24 {
+		policy := []func(int) numa.Policy{numa.On, numa.Prefer}[i%2]
+		r := must(numa.Reserve(m, policy(0), 8*mib, numa.Options{Options: mmap.Options{Pages: mmap.Base}}))
+		require.NoError(t, r.Commit(0, 8*mib))
+		assertOn(t, 0, r.Bytes())
+		require.NoError(t, r.Move(0, 2*mib, policy(1)))
+		assertOn(t, 1, r.Bytes()[:2*mib])
+		assert.Zero(t, r.Placement().Spilled)
+		require.NoError(t, r.Close())
+	}
+}
+
+func TestHeldPagesAreNotAFullNode(t *testing.T) {
+	testenv.Guest(t, "dual")
+	_, a := open(t)
+	h := must(a.NewHeap(alloc.HeapOptions{Policy: numa.On(0), Pages: mmap.Base}))
+	b := must(h.AllocWith(alloc.Request{Size: 4 * mib, Dedicated: true}))
+	defer b.Free()
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	must(unix.Vmsplice(int(w.Fd()), []unix.Iovec{{Base: &b.Bytes()[mib], Len: 4096}}, 0)) // The pipe now holds that page.
+
+	err = b.Move(0, 4*mib, numa.On(1))
+	assert.ErrorContains(t, err, "a device or I/O holds them")
+	assert.NotErrorIs(t, err, alloc.ErrNoMemory)
+	require.NoError(t, b.Move(0, 4*mib, numa.Prefer(1)))
+	assert.Equal(t, map[int]int64{0: 4096, 1: 4*mib - 4096}, physical(b.Bytes()))
+	assert.EqualValues(t, 4096, h.Placement().Spilled)
+
+	require.NoError(t, r.Close())
+	require.NoError(t, w.Close())
+	require.NoError(t, b.Move(0, 4*mib, numa.On(1)))
+	assertOn(t, 1, b.Bytes())
+}
