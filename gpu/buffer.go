@@ -106,7 +106,12 @@ func (m Memory) region(off, n int64) (region, error) {
 }
 
 // Free ends the range. If a transfer uses it, it is reused only once that is over.
-func (m Memory) Free() error { return m.s.Free() }
+func (m Memory) Free() error {
+	if c, _, n := m.s.Range(); c != nil {
+		defer c.device.relieve(c.typ, n)
+	}
+	return m.s.Free()
+}
 
 // FreeAfter is Free for memory that the engine's own commands still use: it is
 // reused only once a timeline VkSemaphore has reached value. The semaphore must
@@ -169,7 +174,9 @@ func (l *deferred) collect(d *Device) {
 		now, err := d.driver.SemaphoreValue(s)
 		known := d.note(err) == nil
 		for ; len(list) > 0 && (d.lost.Load() || known && list[0].value <= now); list = list[1:] {
+			c, _, _ := list[0].hold.Range()
 			_ = list[0].hold.Release() // It is held once, and giving chunks back does not fail.
+			d.relieve(c.typ, 0)
 		}
 		if l.waiting[s] = list; len(list) == 0 {
 			delete(l.waiting, s)

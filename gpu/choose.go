@@ -26,10 +26,10 @@ func (p Purpose) String() string {
 	return [...]string{"device-local", "upload", "readback", "shared"}[p]
 }
 
-// largestLocalHeap returns the size of the largest device-local heap.
+// largestLocalHeap returns the size of the largest device-local heap that has a usable type.
 func (i *Info) largestLocalHeap() (size int64) {
-	for _, h := range i.Heaps {
-		if h.DeviceLocal {
+	for _, t := range i.Types {
+		if h := i.Heaps[t.Heap]; h.DeviceLocal && t.Flags&flagsUnusable == 0 {
 			size = max(size, h.Size)
 		}
 	}

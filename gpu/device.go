@@ -9,7 +9,9 @@
 //
 // Transfers take effect in the order they are made. They are not ordered with
 // the engine's own work: wait for a transfer before a shader uses its bytes, and
-// for a shader before a transfer does.
+// for a shader before a transfer does. The CPU may read a mapped buffer in place,
+// so commands whose results are downloaded must end with a barrier to
+// VK_ACCESS_HOST_READ_BIT at VK_PIPELINE_STAGE_HOST_BIT.
 //
 // Double and stale frees, ranges outside a buffer, leaks at Close and freeing a
 // buffer during a transfer are always caught or made safe. Freeing a buffer that
@@ -108,6 +110,8 @@ type Device struct {
 
 	ownsAllocator bool
 	closed, lost  atomic.Bool
+	freed         atomic.Int64               // bytes since Alloc last looked at what transfers hold
+	shortages     []atomic.Pointer[shortage] // by heap
 
 	mu       sync.Mutex
 	used     []int64 // by heap
@@ -126,7 +130,7 @@ func New(drv driver.Driver, info Info, o Options) (*Device, error) {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	info.Handles.QueueLock = cmp.Or[sync.Locker](info.Handles.QueueLock, new(sync.Mutex))
 	d := &Device{driver: drv, info: info, opt: o, node: -1, used: make([]int64, len(info.Heaps))}
-	d.root.device = d
+	d.root.device, d.shortages = d, make([]atomic.Pointer[shortage], len(info.Heaps))
 	d.queue.init(d)
 	if err := d.start(); err != nil {
 		return nil, errors.Join(fmt.Errorf("gpu: open %q: %w", info.Name, err), d.Close())

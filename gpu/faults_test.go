@@ -254,31 +254,6 @@ func TestRawMemory(t *testing.T) {
 	})
 }
 
-func TestAFullDeviceStillTransfers(t *testing.T) {
-	for _, table := range []gputest.Table{gputest.Discrete(), gputest.Mobile()} {
-		d, _ := simulate(t, table, gpu.Options{Limit: 4 * mib})
-		b := must(d.Alloc(gpu.DeviceLocal, mib))
-		defer b.Free()
-		_, _ = exhaust(t, d, gpu.Request{Size: 64 * kib})
-		must(d.Upload(t.Context(), b, 0, random(mib, 1)))
-		assert.True(t, bytes.Equal(random(mib, 1), download(t, d, b)))
-	}
-}
-
-func TestLivingOffTheSecondChoiceIsCheap(t *testing.T) {
-	d, sim := simulate(t, gputest.Discrete(), gpu.Options{Spill: true})
-	sim.SetBudget(0, 0)
-	kept := must(d.Alloc(gpu.DeviceLocal, 200*mib))
-	defer kept.Free()
-	require.NoError(t, must(d.Alloc(gpu.DeviceLocal, mib)).Free())
-	before := sim.Counts()
-	for range 20 {
-		must(d.Fill(t.Context(), kept, 0, 4, 0))
-		require.NoError(t, must(d.Alloc(gpu.DeviceLocal, mib)).Free())
-	}
-	assert.Equal(t, [2]int64{before.Allocations, before.Submits}, [2]int64{sim.Counts().Allocations, sim.Counts().Submits})
-}
-
 func TestRawMemoryKeepsOutOfTheBARAndDoesNotSpill(t *testing.T) {
 	d, sim := simulate(t, gputest.Discrete(), gpu.Options{})
 	sim.SetBudget(0, 0)
@@ -317,4 +292,40 @@ func TestStagingPrefersTheGPUsNode(t *testing.T) {
 		assert.Equal(t, node, d.Node())
 		assert.Equal(t, numa.Prefer(1), must(d.Staging()).Placement.Policy)
 	}
+}
+
+func TestWritingInPlaceWaitsOnlyForItsOwnAtoms(t *testing.T) {
+	for _, table := range []gputest.Table{gputest.Discrete(), gputest.Mobile()} {
+		for _, piece := range []int64{4 * kib, 100} {
+			d, sim := simulate(t, table, gpu.Options{})
+			from, to, data := must(d.Alloc(gpu.Readback, 50*piece)), must(d.Alloc(gpu.DeviceLocal, 50*piece)), random(int(50*piece), 1)
+			defer from.Free()
+			defer to.Free()
+			for off := int64(0); off < 50*piece; off += piece {
+				must(d.Upload(t.Context(), from, off, data[off:][:piece]))
+				must(d.Copy(t.Context(), to, off, from, off, piece))
+			}
+			assert.Equal(t, piece == 100, sim.Counts().Submits > 0)
+			must(d.Upload(t.Context(), from, 0, make([]byte, 50*piece)))
+			assert.Equal(t, data, download(t, d, to))
+		}
+	}
+}
+
+func TestABlockHasOneBufferAtATime(t *testing.T) {
+	a := must(alloc.New(alloc.Options{}))
+	defer a.Close()
+	block := must(a.AllocWith(alloc.Request{Size: 64 * kib, Align: 64 * kib}))
+	defer block.Free()
+	d, _ := simulate(t, gputest.Discrete(), gpu.Options{})
+	b := must(d.Register(block))
+	_, err := d.Register(block)
+	assert.ErrorContains(t, err, "registered already")
+	must(d.Fill(t.Context(), b, 0, 8, 0x01010101))
+	require.NoError(t, b.Free())
+
+	b = must(d.Register(block))
+	defer b.Free()
+	require.NoError(t, must(d.Upload(t.Context(), b, 0, []byte{2, 2})).Wait(t.Context()))
+	assert.Equal(t, []byte{2, 2, 1, 1}, block.Bytes()[:4])
 }

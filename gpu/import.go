@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/nearmem/nearmem/alloc"
 	"github.com/nearmem/nearmem/alloc/pool"
@@ -17,6 +18,9 @@ type imports struct {
 	pool *pool.Pool[*chunk]
 	mu   sync.Mutex
 	next *chunk
+
+	// The set of their addresses. Transfers are ordered by buffer, so no bytes may have two.
+	blocks sync.Map
 }
 
 func (im *imports) init(d *Device) (err error) {
@@ -38,7 +42,7 @@ func (im *imports) close() error {
 
 // Register returns a buffer that is a host block itself, so that [Device.Copy]
 // moves its bytes with no copy by the CPU. The block stays valid until the
-// buffer is freed, and must not be moved meanwhile.
+// buffer is freed, and must not be moved or registered again meanwhile.
 //
 // Its address and size must be multiples of [Limits.ImportAlign]. If they are
 // not, or the driver refuses, the error matches [ErrImport]; use
@@ -51,10 +55,17 @@ func (d *Device) Register(block alloc.Block) (Buffer, error) {
 	fail := func(err error) (Buffer, error) {
 		return Buffer{}, errors.Join(fmt.Errorf("gpu: register %d bytes: %w", len(hold.Bytes()), err), hold.Release())
 	}
+	address := sys.Addr(hold.Bytes())
+	if _, again := d.imports.blocks.Load(address); again { // Its buffer may be freed, and under a transfer.
+		d.queue.settle(time.Now().Add(patience), everyHeap, 0)
+	}
 	d.imports.mu.Lock()
 	defer d.imports.mu.Unlock()
 	if err := d.usable(); err != nil {
 		return fail(err)
+	}
+	if _, again := d.imports.blocks.Load(address); again {
+		return fail(fmt.Errorf("%w: the block is registered already, or its last buffer is still in use", ErrInvalid))
 	}
 	c, err := d.importChunk(hold.Bytes())
 	if err != nil {
@@ -66,7 +77,11 @@ func (d *Device) Register(block alloc.Block) (Buffer, error) {
 		c.destroy()
 		return fail(err)
 	}
-	c.undo = hold.Release
+	d.imports.blocks.Store(address, true)
+	c.undo = func() error {
+		d.imports.blocks.Delete(address)
+		return hold.Release()
+	}
 	return Buffer{Memory{s}}, nil
 }
 
@@ -79,5 +94,9 @@ func (d *Device) importChunk(host []byte) (*chunk, error) {
 	case n > d.info.Limits.MaxBufferSize:
 		return nil, fmt.Errorf("%w: maxBufferSize is %d bytes", ErrTooLarge, d.info.Limits.MaxBufferSize)
 	}
-	return d.newChunk(chunkSpec{Allocation: driver.Allocation{Size: int64(len(host)), Import: host}, buffered: true})
+	c, err := d.newChunk(chunkSpec{Allocation: driver.Allocation{Size: int64(len(host)), Import: host}, buffered: true})
+	if err != nil && !errors.Is(err, ErrDeviceLost) && !errors.Is(err, ErrImport) { // Drivers refuse at any step, with any code.
+		err = fmt.Errorf("%w: %w", ErrImport, err)
+	}
+	return c, err
 }

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -75,44 +74,6 @@ func (p *Pool) AllocWith(r Request) (Buffer, error) {
 		return Buffer{}, fmt.Errorf("gpu: %v buffer: %w", r.Purpose, err)
 	}
 	return Buffer{m}, nil
-}
-
-// alloc tries the types in order. Before it leaves the best, it makes what room it can.
-func (p *Pool) alloc(u use, types []int, r pool.Request) (Memory, error) {
-	d := p.device
-	if err := d.usable(); err != nil {
-		return Memory{}, err
-	}
-	if limit := d.info.Limits.MaxAllocationSize; r.Size > limit {
-		return Memory{}, fmt.Errorf("%w: %d bytes are above maxMemoryAllocationSize, %s; split the buffer", ErrTooLarge, r.Size, units.Bytes(limit))
-	}
-	d.later.collect(d)
-	s, err := p.allocFrom(u, types[0], r)
-	// Only the full heap is trimmed at first, or a device that is living off its
-	// second choice would give that back at every allocation.
-	for _, heap := range [...]int{d.info.Types[types[0]].Heap, everyHeap} {
-		if errors.Is(err, ErrNoMemory) {
-			s, err = p.allocAfterTrim(u, types, r, heap)
-		}
-	}
-	return Memory{s}, err
-}
-
-func (p *Pool) allocAfterTrim(u use, types []int, r pool.Request, heap int) (s pool.Slice[*chunk], first error) {
-	d := p.device
-	d.queue.settle(heap)
-	_, _ = d.trim(heap) // Giving chunks back does not fail.
-	for i, typ := range types {
-		s, err := p.allocFrom(u, typ, r)
-		if err == nil && i > 0 {
-			d.opt.Logger.Warn("gpu: memory type is full, using another", "device", d.info.Name, "bytes", r.Size, "full", types[0], "used", typ)
-		}
-		if !errors.Is(err, ErrNoMemory) {
-			return s, err
-		}
-		first = cmp.Or(first, err)
-	}
-	return s, first
 }
 
 func (p *Pool) allocFrom(u use, typ int, r pool.Request) (pool.Slice[*chunk], error) {
@@ -203,7 +164,10 @@ func (p *Pool) trim(heap int) (released int64, err error) {
 
 // FreeAll frees every buffer of the pool. Memory under a transfer is reused once that ends.
 func (p *Pool) FreeAll() error {
-	return p.each(func(_ int, of *pool.Pool[*chunk]) error { return of.FreeAll() })
+	return p.each(func(typ int, of *pool.Pool[*chunk]) error {
+		defer p.device.relieve(typ, 2*heldAllowance) // It may have been any amount.
+		return of.FreeAll()
+	})
 }
 
 // Close is FreeAll, and refuses new work.

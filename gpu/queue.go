@@ -3,6 +3,7 @@ package gpu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -60,6 +61,7 @@ type usage struct {
 	hold          pool.Hold[*chunk]
 	heap          int
 	batch         uint64 // the last that uses it
+	touched       extent // by any of them
 	barriers      uint64 // when the ranges below were started
 	read, written extent
 }
@@ -108,7 +110,9 @@ func (q *queue) record(c driver.Command, dst, src region) (uint64, error) {
 		from.forget(q.barriers)
 	}
 	to.written.cover(dst.off, c.Size)
+	to.touched.cover(dst.off, c.Size)
 	from.read.cover(src.off, c.Size)
+	from.touched.cover(src.off, c.Size)
 	if c.Dst, c.DstOff = dst.chunk.buffer, dst.off; c.Op == driver.Copy {
 		c.Src, c.SrcOff = src.chunk.buffer, src.off
 	}
@@ -273,18 +277,21 @@ func (q *queue) poll() {
 	}
 }
 
-// settle gives the transfers that hold freed memory of a heap a moment to end.
-func (q *queue) settle(heap int) {
+// settle waits for the transfers that hold freed memory of a heap, if that is
+// more than the allowance.
+func (q *queue) settle(deadline time.Time, heap int, allowance int64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	var last uint64
+	var held int64
 	for s, u := range q.inUse {
 		if !s.Valid() && (heap == everyHeap || heap == u.heap) {
-			last = max(last, u.batch)
+			_, _, size := u.hold.Range()
+			last, held = max(last, u.batch), held+max(size, 1)
 		}
 	}
-	if last > 0 {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	if held > allowance {
+		ctx, cancel := context.WithDeadline(context.Background(), deadline)
 		defer cancel()
 		_ = q.await(ctx, last) // Whoever waits for the batch is told.
 	}
@@ -338,6 +345,9 @@ func (q *queue) close() error {
 	for i := range q.fences { // Wait for the waiters to leave the driver.
 		q.fences[i].Lock()
 		defer q.fences[i].Unlock()
+	}
+	if q.retired < q.submitted && !q.lost.Load() { // Better a leak than freeing what the device may be using.
+		return fmt.Errorf("staging is kept, since transfers may not have ended: %w", err)
 	}
 	return errors.Join(err, q.stopStaging())
 }

@@ -48,12 +48,21 @@ type stage struct {
 func (q *queue) stageSize() int64 {
 	limits := q.info.Limits
 	size := min(q.opt.StagingSize/(2*ringChunks), limits.MaxAllocationSize, limits.MaxBufferSize)
-	return units.RoundDown(size, max(stagingAlign, limits.ImportAlign))
+	align := max(stagingAlign, limits.ImportAlign)
+	for _, p := range [...]Purpose{Upload, Readback} { // Both rings may take half of a small heap.
+		heap := q.info.Heaps[q.info.Types[q.choices[p][0]].Heap]
+		size = min(size, max(heap.Size/(4*ringChunks), align))
+	}
+	return units.RoundDown(size, align)
 }
 
 // unified reports whether device-local buffers are written in place.
 func (d *Device) unified() bool {
-	return d.opt.Staging == "" && d.info.Types[d.choices[DeviceLocal][0]].Flags.has(FlagHostVisible)
+	return d.writesInPlace(d.info.Types[d.choices[DeviceLocal][0]].Flags)
+}
+
+func (d *Device) writesInPlace(flags Flags) bool {
+	return d.opt.Staging == "" && flags.has(FlagHostVisible)
 }
 
 // readsInPlace reports whether the CPU downloads from a type by reading it. It
@@ -68,11 +77,19 @@ func (d *Device) readsInPlace(flags Flags) bool {
 // so that a device that has been filled up can still be written and read.
 func (q *queue) startStaging() (err error) {
 	q.heap, err = q.opt.Allocator.NewHeap(alloc.HeapOptions{Policy: q.opt.StagingPolicy})
-	if err == nil && !q.unified() {
-		err = q.grow(up)
+	var needed [2]bool
+	seen := map[int]bool{}
+	for _, typ := range q.choices[DeviceLocal] {
+		if t := q.info.Types[typ]; !seen[t.Heap] { // A heap fills up through its first type.
+			seen[t.Heap] = true
+			needed[up] = needed[up] || !q.writesInPlace(t.Flags)
+			needed[down] = needed[down] || !q.readsInPlace(t.Flags)
+		}
 	}
-	if err == nil && !q.readsInPlace(q.info.Types[q.choices[DeviceLocal][0]].Flags) {
-		err = q.grow(down)
+	for direction := range needed {
+		if err == nil && needed[direction] {
+			err = q.grow(direction)
+		}
 	}
 	return err
 }

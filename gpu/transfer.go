@@ -162,7 +162,7 @@ func (d *Device) upload(ctx context.Context, dst Buffer, off, n, align int64, fi
 		if err != nil {
 			return 0, err
 		}
-		if d.opt.Staging == "" && to.chunk.mem != nil {
+		if d.writesInPlace(to.chunk.flags) {
 			return q.inPlace(ctx, to, n, func(c *chunk, off, n, done int64) error {
 				// Flushing writes whole atoms, so the ends must be up to date first.
 				if err := errors.Join(c.invalidate(off, 1), c.invalidate(off+n-1, 1)); err != nil {
@@ -201,14 +201,15 @@ func (q *queue) fillStage(s *stage, fill func() error) error {
 }
 
 // inPlace has the CPU move n bytes of a mapped region itself, once the device is
-// done with that buffer.
+// done with them and with the rest of their atoms.
 func (q *queue) inPlace(ctx context.Context, r region, n int64, move func(c *chunk, off, n, done int64) error) (uint64, error) {
 	hold, err := r.slice.Retain()
 	if err != nil {
 		return 0, err
 	}
 	defer hold.Release() //nolint:errcheck // It is held once, and giving chunks back does not fail.
-	if u := q.inUse[r.slice]; u != nil {
+	atom := q.info.Limits.AtomSize
+	if u, lo := q.inUse[r.slice], units.RoundDown(r.off, atom); u != nil && u.touched.overlaps(lo, units.RoundUp(r.off+n, atom)-lo) {
 		if err := q.await(ctx, u.batch); err != nil {
 			return 0, err
 		}
@@ -236,6 +237,9 @@ func (q *queue) inPlace(ctx context.Context, r region, n int64, move func(c *chu
 
 // Download fills dst from src at off. Unless it fails, dst is the device's until
 // a wait for the transfer succeeds, or the device is closed.
+//
+// If the engine's own commands wrote src, they must have ended with a barrier to
+// the host's reads, since mapped memory may be read in place.
 func (d *Device) Download(ctx context.Context, dst []byte, src Buffer, off int64) (Transfer, error) {
 	return d.transfer("download", func(q *queue) (uint64, error) {
 		n := int64(len(dst))

@@ -121,18 +121,10 @@ func (d *device) Address(b driver.Buffer) uint64 {
 	return uint64(d.bufferAddress.call(d.Device, uintptr(unsafe.Pointer(&info))))
 }
 
-// refused marks a failed import as one. Drivers give all sorts of codes for it.
-func refused(err error) error {
-	if err == nil || errors.Is(err, gpu.ErrDeviceLost) {
-		return err
-	}
-	return fmt.Errorf("%w: %w", gpu.ErrImport, err)
-}
-
 func (d *device) ImportTypes(host []byte) (uint32, error) {
 	answer := vkMemoryHostPointerPropertiesEXT{header: typed(vkStructureTypeMemoryHostPointerPropertiesExt)}
 	r := d.hostPointerProperties.call(d.Device, vkExternalMemoryHandleTypeHostAllocationBitExt, uintptr(unsafe.Pointer(&host[0])), uintptr(unsafe.Pointer(&answer)))
-	return answer.memoryTypeBits, refused(status("vkGetMemoryHostPointerPropertiesEXT", r))
+	return answer.memoryTypeBits, status("vkGetMemoryHostPointerPropertiesEXT", r)
 }
 
 func (d *device) Allocate(a driver.Allocation) (m driver.Memory, err error) {
@@ -148,14 +140,10 @@ func (d *device) Allocate(a driver.Allocation) (m driver.Memory, err error) {
 			typed(vkStructureTypeImportMemoryHostPointerInfoExt), vkExternalMemoryHandleTypeHostAllocationBitExt, unsafe.Pointer(&a.Import[0]),
 		}).header)
 	}
-	err = status("vkAllocateMemory", d.allocate.call(d.Device, uintptr(unsafe.Pointer(&info)), 0, uintptr(unsafe.Pointer(&m))))
-	switch {
-	case err == nil:
-		return m, nil
-	case a.Import != nil:
-		return 0, refused(err)
+	if err := status("vkAllocateMemory", d.allocate.call(d.Device, uintptr(unsafe.Pointer(&info)), 0, uintptr(unsafe.Pointer(&m)))); err != nil {
+		return 0, err
 	}
-	return 0, err
+	return m, nil
 }
 
 func (d *device) Map(m driver.Memory, n int64) ([]byte, error) {

@@ -1,0 +1,50 @@
+package gputest
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/nearmem/nearmem/alloc"
+	"github.com/nearmem/nearmem/gpu"
+	"github.com/nearmem/nearmem/gpu/internal/driver"
+)
+
+// A quirky driver offers imports and then refuses their buffers, and has no
+// memory to wait for a fence with.
+type quirky struct{ simDriver }
+
+func (q quirky) CreateBuffer(n int64, usage uint32, imported bool) (driver.Buffer, driver.Requirements, error) {
+	if imported {
+		return 0, driver.Requirements{}, errors.New("feature not present")
+	}
+	return q.simDriver.CreateBuffer(n, usage, imported)
+}
+
+func (quirky) Wait(int, time.Duration) (bool, error) { return false, gpu.ErrNoMemory }
+
+func TestDeviceOnAQuirkyDriver(t *testing.T) {
+	table := Discrete()
+	sim := newSim(table)
+	table.Info.Handles.QueueLock = &sim.queueLock
+	d, err := gpu.New(quirky{simDriver{sim}}, table.Info, gpu.Options{StagingSize: 1 << 20})
+	require.NoError(t, err)
+
+	a, err := alloc.New(alloc.Options{})
+	require.NoError(t, err)
+	block, err := a.AllocWith(alloc.Request{Size: 1 << 16, Align: 1 << 16})
+	require.NoError(t, err)
+	_, err = d.Register(block)
+	assert.ErrorIs(t, err, gpu.ErrImport)
+	assert.NoError(t, errors.Join(block.Free(), a.Close()))
+
+	b, err := d.Alloc(gpu.DeviceLocal, 1)
+	require.NoError(t, err)
+	_, err = d.Upload(t.Context(), b, 0, []byte{1})
+	require.NoError(t, errors.Join(err, b.Free()))
+	assert.ErrorContains(t, d.Close(), "staging is kept")
+	assert.NoError(t, sim.Err())
+}
