@@ -89,7 +89,9 @@ func censusOf(b []byte) (Location, error) {
 	hi := lo + uintptr(len(b))
 	mappings, err := procmaps.Placed("/proc/self", "maps", lo, hi)
 	for _, m := range mappings {
-		outside := int64(m.End - m.Start - (min(m.End, hi) - max(m.Start, lo)))
+		// It may have grown into a hole since its bounds were read.
+		size := max(int64(m.End-m.Start), Location{Nodes: m.Nodes}.known())
+		outside := size - (int64(min(m.End, hi)) - int64(max(m.Start, lo)))
 		for node, n := range m.Nodes {
 			if n > outside {
 				at.Nodes[node] += n - outside

@@ -22,6 +22,8 @@ type Mapping struct {
 	Nodes      map[int]int64 // resident bytes
 
 	Resident, Transparent, Explicit int64 // bytes; Resident includes both kinds of huge page
+
+	next uintptr // the start of the following mapping
 }
 
 // scan calls line with the fields of each line of a file until it returns false.
@@ -57,6 +59,9 @@ func Ranges(path string, lo, hi uintptr) ([]Mapping, error) {
 	err := scan(path, func(f []string) bool {
 		if start, end, ok := strings.Cut(f[0], "-"); ok {
 			m := Mapping{Start: hex(start), End: hex(end)}
+			if wanted {
+				all[len(all)-1].next = m.Start
+			}
 			if wanted = m.Start < hi && m.End > lo; wanted {
 				all = append(all, m)
 			}
@@ -84,7 +89,8 @@ func Ranges(path string, lo, hi uintptr) ([]Mapping, error) {
 const All = uintptr(math.MaxUint64)
 
 // Placed returns what Ranges does for the named file of a process's folder,
-// joined with numa_maps.
+// joined with numa_maps. A mapping that changes between the two reads goes
+// without nodes if its start has moved, and otherwise ends where the next begins.
 func Placed(dir, name string, lo, hi uintptr) ([]Mapping, error) {
 	all, err := Ranges(dir+"/"+name, lo, hi)
 	if err != nil {
@@ -92,8 +98,10 @@ func Placed(dir, name string, lo, hi uintptr) ([]Mapping, error) {
 	}
 	i := 0
 	return all, scan(dir+"/numa_maps", func(f []string) bool {
-		// Mappings that changed between the two reads go without nodes.
 		start := hex(f[0])
+		if i < len(all) && all[i].Nodes != nil && all[i].next != start {
+			all[i].End = start
+		}
 		for i < len(all) && all[i].Start < start {
 			i++
 		}
