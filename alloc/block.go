@@ -44,7 +44,7 @@ func (b Block) Move(off, n int, p numa.Policy) error {
 		err = fmt.Errorf("alloc: move: %w for Go memory under the race detector; set Options.AlwaysMap", errors.ErrUnsupported)
 	default:
 		if c.check != nil && int64(off+n) == size {
-			n = int(pageBytes(size)) - off // The region goes on, with a canary and a guard.
+			n = len(c.check.all) - off // The region goes on, with a canary and perhaps a guard.
 		}
 		c.moving.Lock()
 		err = c.heap.account(c.region, p, func() error { return c.region.Move(off, n, p) })

@@ -48,6 +48,9 @@ func (c *commit) piece(b []byte, pages mmap.Pages) (err error) {
 		if err == nil && pages != c.mem.Pages() {
 			c.demoted.Add(int64(len(b)))
 		}
+		if end := int(sys.Addr(b)-sys.Addr(c.Bytes())) + len(b); err == nil && end >= len(c.Bytes()) {
+			c.end.Store(int64(end))
+		}
 	}()
 	if !explicit(pages) { // Explicit huge pages are set aside already.
 		if err := room.take(c.machine, int64(len(b))); err != nil {
@@ -113,7 +116,7 @@ func (t target) rest(b []byte) error {
 func (c *commit) placeNear(b []byte, pages mmap.Pages, node int) error {
 	err := c.placeUnlessFull(b, pages, node)
 	// Smaller pages on the right node are better than huge ones elsewhere.
-	if !unavailable(err) || c.policy.kind == on || explicit(pages) {
+	if !unavailable(err) || c.policy.kind == on || explicit(pages) && !errors.Is(err, sys.ErrNodeGone) {
 		return err
 	}
 	for _, other := range spillOrder(c.machine, node) {
@@ -163,19 +166,35 @@ func (r *Region) fullError(node int) error {
 	return fmt.Errorf("%w: node %d (%s) is full; free some of it, or use numa.Prefer to spill", ErrNoMemory, node, units.Bytes(n.Memory))
 }
 
-// interleaveFinely leaves base pages to the kernel's own interleaving, since a
-// binding for each would exhaust the process's mappings, and counts the result.
+// interleaveFinely deals out base pages. The kernel does that fastest, but passes
+// over a node that is full of cache, and only move_pages can tell whether it did.
 func (c *commit) interleaveFinely(b []byte) error {
-	if err := populate(b, mmap.Base); err != nil {
+	page := sys.PageSize()
+	if err := c.rest(b); err != nil { // A Move may have left it bound.
 		return err
 	}
-	at, err := Where(b)
-	if err != nil {
-		return err
+	if _, denied := askPages(b[:1]); denied == nil {
+		if err := populate(b, mmap.Base); err != nil {
+			return err
+		}
+		at, err := askPages(b)
+		share := int64(units.RoundDown(len(b)/len(c.nodes), page))
+		if err != nil || !slices.ContainsFunc(c.nodes, func(node int) bool { return at.Nodes[node] < share }) {
+			return err
+		}
+		if err := sys.Discard(b); err != nil {
+			return err
+		}
 	}
-	share := int64(units.RoundDown(len(b)/len(c.nodes), sys.PageSize()))
-	for _, node := range c.nodes {
-		c.spilled.Add(max(share-at.Nodes[node]-at.Unknown, 0))
+	// A binding for each page would exhaust the process's mappings, so each node gets
+	// a few wide stripes, and only what is left over goes page by page.
+	turns := 4 * len(c.nodes)
+	wide := max(units.RoundDown(len(b)/turns, page), page)
+	head := min(wide*turns, len(b))
+	place := func(part []byte, node int) error { return c.placeNear(part, mmap.Base, node) }
+	err := c.stripes(b[:head], wide, place)
+	if err == nil {
+		err = c.stripes(b[head:], page, place)
 	}
-	return nil
+	return cmp.Or(err, c.rest(b))
 }

@@ -45,13 +45,19 @@ func (r *Region) move(off, n int, p Policy) error {
 	}
 	to, retries := target{p, nodes}, patient
 	stripe := max(pages.Size(), sys.HugeSize())
-	for b := r.pages(off, n); len(b) > 0; {
+	b := r.pages(off, n)
+	if off+n == len(r.Bytes()) {
+		b = b[:int(r.end.Load())-off]
+	}
+	for len(b) > 0 {
 		piece := b[:min(len(b), stripe-int(sys.Addr(b))%stripe)]
 		b = b[len(piece):]
 		err := to.stripes(piece, pages.Size(), func(part []byte, node int) error {
-			switch err := migrate(part, pages, node, retries); {
+			switch err := migrate(part, node, retries); {
 			case !errors.Is(err, sys.ErrMisplaced):
 				return err
+			case p.kind == on && errors.Is(err, errPinned) && explicit(pages):
+				return fmt.Errorf("%w: node %d is short of %v pages (see its nr_hugepages), or %w", ErrNoMemory, node, pages, errPinned)
 			case p.kind == on && errors.Is(err, errPinned):
 				return errPinned
 			case p.kind == on:

@@ -31,7 +31,7 @@ func place(b []byte, pages mmap.Pages, node int) error {
 	// A huge page that must be split to move loses the base pages that hold
 	// only zeros, and would then seem to fit where it does not.
 	mark(b, 1)
-	if err := migrate(b, pages, node, patient); err != nil {
+	if err := migrate(b, node, patient); err != nil {
 		return err
 	}
 	mark(b, 0)
@@ -71,10 +71,7 @@ var errPinned = errors.New("some pages will not move, as when a device or I/O ho
 //
 // The kernel gives the same answer for a full node as for a page that it is busy
 // compacting, so a failure is believed only if another page fails too.
-func migrate(b []byte, pages mmap.Pages, node, retries int) error {
-	if explicit(pages) {
-		return sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node)
-	}
+func migrate(b []byte, node, retries int) error {
 	for try := 0; ; try++ {
 		err := sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node)
 		if err == nil { // It may have dropped zero pages, or passed over busy ones.

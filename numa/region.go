@@ -39,6 +39,7 @@ type Region struct {
 	mechanism Mechanism
 	target
 	spilled, demoted atomic.Int64
+	end              atomic.Int64 // of the page that holds the last byte, in the size that it was committed in
 
 	mu     sync.Mutex // held while pages are placed, so that counts before and after compare
 	closed bool

@@ -13,7 +13,7 @@ import (
 )
 
 // touchAndVerify commits by first touch, and checks the outcome by what the
-// whole region gained on each node, which is all that numa_maps can tell.
+// range gained on each node, which is all that numa_maps can tell.
 func (c *commit) touchAndVerify(off, n int) error {
 	c.asked = map[int]int64{}
 	before, unverified := c.census(off, n)
@@ -46,10 +46,17 @@ func (c *commit) touchAndVerify(off, n int) error {
 
 // census counts the resident bytes on each node, of at least the given range.
 func (c *commit) census(off, n int) (at Location, err error) {
+	b := c.pages(off, n)
 	if runtime.GOOS == "windows" {
-		at, err = askPages(c.pages(off, n))
+		at, err = askPages(b)
 	} else {
-		at, err = censusOf(c.pages(0, len(c.Bytes())))
+		// numa_maps counts by mapping, and NUMA balancing may be moving the rest of this one.
+		if sys.SetApart(b, true) == nil {
+			defer sys.SetApart(b, false) //nolint:errcheck // It costs a mapping at worst.
+		} else {
+			b = c.pages(0, len(c.Bytes()))
+		}
+		at, err = censusOf(b)
 	}
 	if err != nil {
 		return at, fmt.Errorf("placement cannot be verified: %w", err)

@@ -2,9 +2,11 @@ package guest
 
 import (
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -38,6 +40,36 @@ func TestCompactionIsNotAFullNode(t *testing.T) {
 		assert.Zero(t, r.Placement().Spilled)
 		require.NoError(t, r.Close())
 	}
+}
+
+// The test does what NUMA balancing would, which is slow to start.
+func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
+	testenv.Guest(t, "dual")
+	set(t, "/proc/sys/kernel/numa_balancing", "0", "1")
+	if !testenv.Isolated(t) {
+		return
+	}
+	deny(t, unix.EPERM, unix.SYS_MBIND)
+	m, _ := open(t)
+	r := must(numa.Reserve(m, numa.On(0), 1<<30, numa.Options{}))
+	defer r.Close()
+	require.NoError(t, r.Commit(0, 2*mib))
+	before := strings.Count(read("/proc/self/maps"), "\n")
+	var over atomic.Bool
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer over.Store(true)
+	wg.Go(func() {
+		var status int32
+		for page, node := &r.Bytes()[0], new(int32); !over.Load(); *node ^= 1 {
+			_, _, errno := unix.Syscall6(unix.SYS_MOVE_PAGES, 0, 1, uintptr(unsafe.Pointer(&page)), uintptr(unsafe.Pointer(node)), uintptr(unsafe.Pointer(&status)), 0)
+			assert.Zero(t, errno)
+		}
+	})
+	for i := 1; i < 40; i++ {
+		require.NoError(t, r.Commit(i*2*mib, 2*mib))
+	}
+	assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 30)
 }
 
 func TestHeldPagesAreNotAFullNode(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -73,9 +74,12 @@ func where(b []byte) (at numa.Location) {
 	return at
 }
 
-// verify is Plan.Verify for resident memory.
+// verify is Plan.Verify for resident memory. numa_maps never places all of an interleaved range.
 func verify(p *shard.Plan) (r shard.Report) {
-	settle(func() bool { r = must(p.Verify()); return r.Unknown == 0 })
+	settle(func() bool {
+		r = must(p.Verify())
+		return !slices.ContainsFunc(r.Ranges, func(r shard.Range) bool { return r.Where.Unknown > 0 && r.Nodes.Len() < 2 })
+	})
 	return r
 }
 

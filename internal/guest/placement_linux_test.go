@@ -68,6 +68,24 @@ func TestInterleaveIsEven(t *testing.T) {
 		assert.Zero(t, h.Placement().Spilled)
 		require.NoError(t, b.Free())
 	}
+	checkFineInterleave(t)
+}
+
+// checkFineInterleave commits base pages over a range that a Move has left bound.
+func checkFineInterleave(t *testing.T) {
+	m, _ := open(t)
+	for _, pages := range []int{1, 7, 1500} { // For each node.
+		size, want := 0, map[int]int64{}
+		for node := range m.MemoryNodes().All() {
+			size, want[node] = size+4096*pages, int64(4096*pages)
+		}
+		r := must(numa.Reserve(m, numa.Interleave(m.MemoryNodes()), size, numa.Options{}))
+		before := strings.Count(read("/proc/self/maps"), "\n")
+		require.NoError(t, errors.Join(r.Move(0, size, numa.On(1)), r.Release(0, size), r.Commit(0, size)))
+		assert.Equal(t, want, physical(r.Bytes()))
+		assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 10)
+		require.NoError(t, r.Close())
+	}
 }
 
 func TestDefaultHeapFollowsTheCaller(t *testing.T) {
@@ -99,7 +117,7 @@ func TestNoBindClaimsNothing(t *testing.T) {
 	assert.Equal(t, numa.Placement{Policy: numa.On(1), Mechanism: numa.None}, h.Placement())
 	require.NoError(t, numa.RunOn(topology.SetOf(0), func() {
 		b := must(h.Alloc(64))
-		assertOn(t, 0, b.Bytes())
+		assert.Equal(t, map[int]int64{0: 64}, physical(b.Bytes())) // NUMA balancing can hide it from Where.
 		assert.NoError(t, b.Free())
 	}))
 }
@@ -140,6 +158,30 @@ func checkMove(t *testing.T, a *alloc.Allocator) {
 	pooled := must(h.Alloc(4 * mib))
 	assert.ErrorContains(t, pooled.Move(0, 4*mib, numa.On(1)), "Request.Dedicated")
 	require.NoError(t, errors.Join(b.Free(), pooled.Free()))
+}
+
+func TestMovingExplicitHugePages(t *testing.T) {
+	testenv.Guest(t, "dual")
+	set(t, hugePool(0, "nr_hugepages"), "1", "0")
+	for _, o := range []alloc.Options{{}, {Checked: true}} {
+		a := must(alloc.New(o))
+		for _, pages := range []mmap.Pages{mmap.Huge2M, mmap.Huge1G} {
+			h := must(a.NewHeap(alloc.HeapOptions{Policy: numa.On(1), Pages: pages}))
+			b := must(h.AllocWith(alloc.Request{Size: 5 * mib, Dedicated: true}))
+			require.NoError(t, b.Move(0, 5*mib, numa.On(0)))
+			assertOn(t, 0, b.Bytes())
+			assert.LessOrEqual(t, must(h.Residency()).Resident, int64(6*mib))
+			require.NoError(t, b.Free())
+		}
+		require.NoError(t, a.Close())
+	}
+
+	m, _ := open(t)
+	r := must(numa.Reserve(m, numa.On(0), 2*mib, numa.Options{Options: mmap.Options{Pages: mmap.Huge2M, RequirePages: true}}))
+	defer r.Close()
+	set(t, hugePool(1, "nr_hugepages"), "1", "0")
+	require.NoError(t, r.Move(0, 2*mib, numa.On(1)))
+	assertOn(t, 1, r.Bytes())
 }
 
 func TestManyCommitsLeaveFewMappings(t *testing.T) {

@@ -64,11 +64,20 @@ func TestFullNode(t *testing.T) {
 	assert.Equal(t, at[3], h.Placement().Spilled)
 	assert.Contains(t, log.String(), fmt.Sprintf(`spilled to another node" policy="prefer 2" bytes=%d`, at[3]))
 
-	moving := must(must(a.Heap(numa.On(0))).AllocWith(alloc.Request{Size: 64 * mib, Dedicated: true}))
-	moving.Bytes()[63*mib] = 7
-	assert.ErrorIs(t, moving.Move(0, 64*mib, numa.On(2)), alloc.ErrNoMemory)
-	assert.EqualValues(t, 7, moving.Bytes()[63*mib])
-	require.NoError(t, errors.Join(b.Free(), moving.Free()))
+	// With no pool the second falls back, to huge pages that lose their zeros when split.
+	for pages, content := range map[mmap.Pages]byte{mmap.Transparent: 7, mmap.Huge2M: 0} {
+		h := must(a.NewHeap(alloc.HeapOptions{Policy: numa.On(0), Pages: pages}))
+		moving := must(h.AllocWith(alloc.Request{Size: 64 * mib, Dedicated: true}))
+		moving.Bytes()[63*mib] = content
+		assert.ErrorIs(t, moving.Move(0, 64*mib, numa.On(2)), alloc.ErrNoMemory)
+		assert.Equal(t, content, moving.Bytes()[63*mib])
+		require.NoError(t, moving.Free())
+	}
+
+	h = must(a.NewHeap(alloc.HeapOptions{Policy: numa.Interleave(topology.SetOf(0, 2)), Pages: mmap.Base}))
+	spread := must(h.Alloc(64 * mib))
+	assert.Equal(t, 32*mib-physical(spread.Bytes())[2], h.Placement().Spilled)
+	require.NoError(t, errors.Join(b.Free(), spread.Free()))
 }
 
 func TestSpillAvoidsNodesWithoutCPUs(t *testing.T) {
@@ -88,13 +97,18 @@ func TestNodeFullOfCacheIsReclaimed(t *testing.T) {
 	testenv.Guest(t, "quad")
 	m, a := open(t)
 	fillWithCache(t, m, 1)
+	fine := must(numa.Reserve(m, numa.Interleave(topology.SetOf(0, 1)), 160*mib, numa.Options{Options: mmap.Options{Pages: mmap.Base}}))
+	defer fine.Close()
+	require.NoError(t, fine.Commit(0, 160*mib))
+	assert.Equal(t, map[int]int64{0: 80 * mib, 1: 80 * mib}, physical(fine.Bytes()))
+	assert.Zero(t, fine.Placement().Spilled)
 	for _, p := range []numa.Policy{numa.On(1), numa.Prefer(1)} {
 		h := must(a.Heap(p))
-		b := must(h.Alloc(128 * mib))
+		b := must(h.Alloc(64 * mib))
 		defer b.Free()
 		assertOn(t, 1, b.Bytes())
 		assert.Zero(t, h.Placement().Spilled)
-		assert.Zero(t, b.Bytes()[127*mib], "the marks are gone")
+		assert.Zero(t, b.Bytes()[63*mib], "the marks are gone")
 	}
 }
 
@@ -171,6 +185,7 @@ func TestEachCallIsProbedByItself(t *testing.T) {
 	// Docker with CAP_SYS_NICE, and a kernel too old for the other two.
 	deny(t, unix.EPERM, unix.SYS_MOVE_PAGES, unix.SYS_MEMBARRIER)
 	checkPlan(t, numa.Mbind)
+	checkFineInterleave(t)
 }
 
 func TestModelLoadsInAContainerOverItsOwnCache(t *testing.T) {
@@ -266,6 +281,7 @@ func TestShrunkenCpuset(t *testing.T) {
 	_, err := a.Heap(numa.On(0))
 	assert.ErrorContains(t, err, "node 0 is outside")
 	strict, loose := must(a.Heap(numa.On(3))), must(a.Heap(numa.Prefer(3)))
+	huge := must(a.NewHeap(alloc.HeapOptions{Policy: numa.Prefer(3), Pages: mmap.Huge2M}))
 	require.NoError(t, must(strict.Alloc(mib)).Free())
 
 	write(t, "/sys/fs/cgroup/test/cpuset.mems", "1-2")
@@ -275,6 +291,9 @@ func TestShrunkenCpuset(t *testing.T) {
 	b := must(loose.Alloc(8 * mib))
 	assertOn(t, 2, b.Bytes())
 	assert.EqualValues(t, 8*mib, loose.Placement().Spilled)
+	require.NoError(t, b.Free())
+	b = must(huge.Alloc(8 * mib))
+	assertOn(t, 2, b.Bytes())
 	require.NoError(t, b.Free())
 	_, err = team.New(m, team.Options{})
 	assert.ErrorContains(t, err, "CPU 6 is outside")

@@ -52,6 +52,15 @@ func AdviseHuge(b []byte, huge bool) error {
 	return unix.Madvise(b, unix.MADV_NOHUGEPAGE)
 }
 
+// SetApart makes whole pages a mapping of their own, or lets them merge with their
+// neighbours again. The advice that does it only affects reading ahead from swap.
+func SetApart(b []byte, apart bool) error {
+	if apart {
+		return unix.Madvise(b, unix.MADV_RANDOM)
+	}
+	return unix.Madvise(b, unix.MADV_NORMAL)
+}
+
 // Remap replaces b with open memory from the explicit pool of hugePage-sized
 // pages, or with ordinary memory if hugePage is 0. b is aligned to that size.
 // A pool's pages must be populated before use: a plain touch may raise SIGBUS.

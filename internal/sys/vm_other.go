@@ -16,6 +16,9 @@ func Transparent() bool { return false }
 // AdviseHuge asks for transparent huge pages, or forbids them.
 func AdviseHuge([]byte, bool) error { return errors.ErrUnsupported }
 
+// SetApart makes whole pages a mapping of their own, which only matters on Linux.
+func SetApart([]byte, bool) error { return errors.ErrUnsupported }
+
 // Remap replaces b with memory from an explicit huge-page pool, which only Linux has.
 func Remap(_ []byte, hugePage int) error {
 	if hugePage == 0 {
