@@ -80,8 +80,9 @@ func (k *checker) alloc(r pool.Request) (*chunk, error) {
 	}
 	from, _, _ := loan.Range()
 	b := &checked{loan: loan, all: bytesOf(loan.Range()), size: size, name: r.Name}
-	// Explicit huge pages move whole, so one that is to move cannot hold a guard.
-	guarded = guarded && !(r.Dedicated && from.heap.cost(1) > int64(page))
+	if r.Dedicated && from.heap.cost(1) > int64(page) {
+		guarded = false // Explicit huge pages move whole, so they cannot hold a guard.
+	}
 	if end := len(b.all) - page; guarded && sys.Protect(b.all[end:], true) == nil {
 		b.all, b.guard = b.all[:end], b.all[end:]
 		b.start = units.RoundDown(end-max(size, 1), int(r.Align))
