@@ -13,7 +13,14 @@ import (
 
 // Memory is a handle to a range of a VkDeviceMemory. Copies of it are the same
 // range, and all become invalid together; what they return is then zero.
-type Memory struct{ s pool.Slice[*chunk] }
+type Memory struct {
+	s pool.Slice[*chunk]
+
+	// For Free, which may race with another and so must not ask the slice.
+	device *Device
+	typ    int
+	size   int64
+}
 
 // A Buffer is Memory that is also a range of a VkBuffer, at the same offset.
 type Buffer struct{ Memory }
@@ -107,10 +114,11 @@ func (m Memory) region(off, n int64) (region, error) {
 
 // Free ends the range. If a transfer uses it, it is reused only once that is over.
 func (m Memory) Free() error {
-	if c, _, n := m.s.Range(); c != nil {
-		defer c.device.relieve(c.typ, n)
+	err := m.s.Free()
+	if err == nil {
+		m.device.relieve(m.typ, m.size)
 	}
-	return m.s.Free()
+	return err
 }
 
 // FreeAfter is Free for memory that the engine's own commands still use: it is

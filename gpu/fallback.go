@@ -39,14 +39,14 @@ func (p *Pool) alloc(u use, types []int, r pool.Request) (Memory, error) {
 	if short := d.shortages[d.info.Types[typ].Heap].Load(); short.covers(p, u, types, &r) {
 		typ = short.spare
 	}
-	s, err := p.allocFrom(u, typ, r)
+	m, err := p.allocFrom(u, typ, r)
 	if errors.Is(err, ErrNoMemory) {
-		s, err = p.allocHard(u, types, r)
+		return p.allocHard(u, types, r)
 	}
-	return Memory{s}, err
+	return m, err
 }
 
-func (p *Pool) allocHard(u use, types []int, r pool.Request) (s pool.Slice[*chunk], first error) {
+func (p *Pool) allocHard(u use, types []int, r pool.Request) (_ Memory, first error) {
 	d, deadline := p.device, time.Now().Add(patience)
 	// Only the full heap is trimmed at first, or a device that is living off its
 	// second choice would give that back every time.
@@ -56,18 +56,18 @@ func (p *Pool) allocHard(u use, types []int, r pool.Request) (s pool.Slice[*chun
 		_, _ = d.trim(heap) // Giving chunks back does not fail.
 		first = nil
 		for i, typ := range types {
-			s, err := p.allocFrom(u, typ, r)
+			m, err := p.allocFrom(u, typ, r)
 			if err == nil && i > 0 {
 				d.shortages[best].Store(&shortage{p, u, r, types[0], typ, time.Now()})
 				d.opt.Logger.Warn("gpu: memory type is full, using another", "device", d.info.Name, "bytes", r.Size, "full", types[0], "used", typ)
 			}
 			if !errors.Is(err, ErrNoMemory) {
-				return s, err
+				return m, err
 			}
 			first = cmp.Or(first, err)
 		}
 	}
-	return s, first
+	return Memory{}, first
 }
 
 // A shortage is a request that its best type has refused. Finding that out takes

@@ -329,3 +329,20 @@ func TestABlockHasOneBufferAtATime(t *testing.T) {
 	require.NoError(t, must(d.Upload(t.Context(), b, 0, []byte{2, 2})).Wait(t.Context()))
 	assert.Equal(t, []byte{2, 2, 1, 1}, block.Bytes()[:4])
 }
+
+func TestOneOfTwoRacingFreesWins(t *testing.T) {
+	d, _ := simulate(t, gputest.Discrete(), gpu.Options{})
+	p, other := d.NewPool(), make(chan error)
+	for range 200 {
+		b := must(p.Alloc(gpu.DeviceLocal, mib))
+		go func() { other <- b.Free() }()
+		mine := b.Free()
+		assert.NotEqual(t, mine == nil, <-other == nil)
+
+		b = must(p.Alloc(gpu.DeviceLocal, mib))
+		go func() { other <- b.Free() }()
+		require.NoError(t, p.FreeAll())
+		<-other
+		assert.Zero(t, b.Size())
+	}
+}

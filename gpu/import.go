@@ -82,7 +82,7 @@ func (d *Device) Register(block alloc.Block) (Buffer, error) {
 		d.imports.blocks.Delete(address)
 		return hold.Release()
 	}
-	return Buffer{Memory{s}}, nil
+	return Buffer{Memory{s, d, c.typ, c.size}}, nil
 }
 
 func (d *Device) importChunk(host []byte) (*chunk, error) {

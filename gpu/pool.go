@@ -76,12 +76,13 @@ func (p *Pool) AllocWith(r Request) (Buffer, error) {
 	return Buffer{m}, nil
 }
 
-func (p *Pool) allocFrom(u use, typ int, r pool.Request) (pool.Slice[*chunk], error) {
+func (p *Pool) allocFrom(u use, typ int, r pool.Request) (Memory, error) {
 	from, err := p.of(u, typ)
 	if err != nil {
-		return pool.Slice[*chunk]{}, err
+		return Memory{}, err
 	}
-	return from.AllocWith(r)
+	s, err := from.AllocWith(r)
+	return Memory{s, p.device, typ, r.Size}, err
 }
 
 // of returns the pool for one use of one type.

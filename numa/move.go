@@ -43,7 +43,7 @@ func (r *Region) move(off, n int, p Policy) error {
 	if r.closed {
 		return ErrClosed
 	}
-	to, retries := target{p, nodes}, patient
+	to, migrate := target{p, nodes}, migrate
 	stripe := max(pages.Size(), sys.HugeSize())
 	b := r.pages(off, n)
 	if off+n == len(r.Bytes()) {
@@ -53,7 +53,7 @@ func (r *Region) move(off, n int, p Policy) error {
 		piece := b[:min(len(b), stripe-int(sys.Addr(b))%stripe)]
 		b = b[len(piece):]
 		err := to.stripes(piece, pages.Size(), func(part []byte, node int) error {
-			switch err := migrate(part, node, retries); {
+			switch err := migrate(part, node); {
 			case !errors.Is(err, sys.ErrMisplaced):
 				return err
 			case p.kind == on && errors.Is(err, errPinned) && explicit(pages):
@@ -63,7 +63,7 @@ func (r *Region) move(off, n int, p Policy) error {
 			case p.kind == on:
 				return r.fullError(node)
 			case errors.Is(err, errPinned):
-				retries = hasty // So may all the rest be.
+				migrate = migrateOnce // So may all the rest be.
 			}
 			at, err := Where(part)
 			r.spilled.Add(int64(len(part)) - at.Nodes[node])

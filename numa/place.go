@@ -31,7 +31,7 @@ func place(b []byte, pages mmap.Pages, node int) error {
 	// A huge page that must be split to move loses the base pages that hold
 	// only zeros, and would then seem to fit where it does not.
 	mark(b, 1)
-	if err := migrate(b, node, patient); err != nil {
+	if err := migrate(b, node); err != nil {
 		return err
 	}
 	mark(b, 0)
@@ -57,8 +57,7 @@ func mark(b []byte, v byte) {
 
 // How often migrate tries again. Its pauses double, and come to 0.8 s at most.
 const (
-	hasty      = 1 // enough for the zero pages that splitting a huge page drops
-	patient    = 13
+	retries    = 13
 	firstPause = 100 * time.Microsecond
 )
 
@@ -71,12 +70,9 @@ var errPinned = errors.New("some pages will not move, as when a device or I/O ho
 //
 // The kernel gives the same answer for a full node as for a page that it is busy
 // compacting, so a failure is believed only if another page fails too.
-func migrate(b []byte, node, retries int) error {
+func migrate(b []byte, node int) error {
 	for try := 0; ; try++ {
-		err := sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node)
-		if err == nil { // It may have dropped zero pages, or passed over busy ones.
-			err = populateNear(b, node)
-		}
+		err := migrateOnce(b, node)
 		if !errors.Is(err, sys.ErrMisplaced) || !takesPage(node) {
 			return err
 		}
@@ -85,6 +81,13 @@ func migrate(b []byte, node, retries int) error {
 		}
 		time.Sleep(firstPause << try)
 	}
+}
+
+func migrateOnce(b []byte, node int) error {
+	if err := sys.Bind(b, sys.ModeBind, sys.Move|sys.Strict, node); err != nil {
+		return err
+	}
+	return populateNear(b, node) // It may have dropped zero pages, or passed over busy ones.
 }
 
 // takesPage reports whether one new page can be put on node.

@@ -51,6 +51,10 @@ func (c *commit) census(off, n int) (at Location, err error) {
 		at, err = askPages(b)
 	} else {
 		// numa_maps counts by mapping, and NUMA balancing may be moving the rest of this one.
+		if huge := sys.HugeSize(); c.mem.Pages() == mmap.Transparent { // A boundary inside a huge page would split it.
+			lo := units.RoundDown(off, huge)
+			b = c.pages(lo, min(units.RoundUp(off+n, huge), len(c.Bytes()))-lo)
+		}
 		if sys.SetApart(b, true) == nil {
 			defer sys.SetApart(b, false) //nolint:errcheck // It costs a mapping at worst.
 		} else {

@@ -70,6 +70,13 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 		require.NoError(t, r.Commit(i*2*mib, 2*mib))
 	}
 	assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 30)
+
+	whole := must(numa.Reserve(m, numa.On(1), 8*mib, numa.Options{}))
+	defer whole.Close()
+	require.NoError(t, whole.Commit(0, 8*mib))
+	huge := must(whole.Residency()).Huge
+	require.NoError(t, whole.Commit(mib, 4*mib))
+	assert.GreaterOrEqual(t, must(whole.Residency()).Huge, huge, "looking splits no huge page")
 }
 
 func TestHeldPagesAreNotAFullNode(t *testing.T) {
