@@ -54,7 +54,8 @@ type Plan struct {
 }
 
 // Solve plans up to 16 million buffers. When ctx ends, it returns the best plan
-// found so far, and no error.
+// found so far, and no error. The first greedy pass always runs to its end, which
+// takes some seconds for each million buffers.
 func Solve(ctx context.Context, buffers []Buffer, o Options) (Plan, error) {
 	o.Align, o.Effort = cmp.Or(o.Align, 64), cmp.Or(o.Effort, 1)
 	if !units.PowerOfTwo(o.Align) || len(buffers) > maxBuffers {

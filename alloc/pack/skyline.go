@@ -1,6 +1,7 @@
 package pack
 
 import (
+	"context"
 	"math"
 	"math/bits"
 )
@@ -25,6 +26,10 @@ type skyline struct {
 	ends    []int32 // the least hi
 	leaves  int
 	found   int
+
+	// A look for the most urgent item can visit most of the tree. So that a pass is
+	// not quadratic, it settles for the best so far after so many steps.
+	patience, stop int64
 }
 
 type level struct {
@@ -40,6 +45,7 @@ func newSkyline(p *problem) *skyline {
 		problem: p, offsets: make([]int64, len(p.items)), leaves: 1 << bits.Len(uint(len(p.items))),
 		height: make([]int64, n+1), prev: make([]int32, n+1), next: make([]int32, n+1), first: make([]int32, n+1),
 	}
+	s.patience = max(stepsPerEffort/int64(len(p.items)), 256)
 	s.urgency, s.ends = make([]float32, 2*s.leaves), make([]int32, 2*s.leaves)
 	for at, i := 0, 0; at <= n; at++ {
 		for i < len(p.items) && int(p.items[i].lo) < at {
@@ -51,7 +57,8 @@ func newSkyline(p *problem) *skyline {
 }
 
 // build places every item, given a positive urgency for each, and returns the size.
-func (s *skyline) build(urgency []float32) (size int64) {
+// If ctx ends first, that is math.MaxInt64.
+func (s *skyline) build(ctx context.Context, urgency []float32) (size int64) {
 	for i := range s.leaves {
 		s.urgency[s.leaves+i], s.ends[s.leaves+i] = 0, math.MaxInt32
 		if i < len(s.items) {
@@ -78,6 +85,9 @@ func (s *skyline) build(urgency []float32) (size int64) {
 		}
 		it := s.items[i]
 		s.offsets[i], size, left = l.height, max(size, l.height+it.size), left-1
+		if left%4096 == 0 && ctx.Err() != nil {
+			return math.MaxInt64
+		}
 		s.remove(i)
 		if it.hi < hi {
 			s.split(lo, it.hi)
@@ -161,6 +171,7 @@ func (s *skyline) remove(item int) {
 // mostUrgent returns an item within the sections from lo to hi, or a negative number.
 func (s *skyline) mostUrgent(lo, hi int32) int {
 	s.found = 0 // Whose urgency is 0.
+	s.stop = s.steps + s.patience
 	for l, r := s.leaves+int(s.first[lo]), s.leaves+int(s.first[hi]); l < r; l, r = (l+1)/2, r/2 {
 		if l%2 == 1 {
 			s.descend(l, hi)
@@ -175,7 +186,7 @@ func (s *skyline) mostUrgent(lo, hi int32) int {
 func (s *skyline) descend(i int, hi int32) {
 	s.steps++
 	switch {
-	case s.ends[i] > hi || s.urgency[i] <= s.urgency[s.found]:
+	case s.ends[i] > hi || s.urgency[i] <= s.urgency[s.found] || s.found != 0 && s.steps > s.stop:
 	case i >= s.leaves:
 		s.found = i
 	case s.urgency[2*i] >= s.urgency[2*i+1]:
