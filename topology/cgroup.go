@@ -28,6 +28,7 @@ func (p *prober) mounts() []mount {
 	add := func(root, point, kind, options string) {
 		if kind == "cgroup" || kind == "cgroup2" || kind == "cpuset" {
 			point = strings.TrimPrefix(path.Clean(unescape(point)), "/")
+			mounts = slices.DeleteFunc(mounts, func(m mount) bool { return m.point == point }) // This one hides it.
 			mounts = append(mounts, mount{unescape(root), point, kind, strings.Split(options, ",")})
 		}
 	}
@@ -130,7 +131,7 @@ func (p *prober) readLimits() {
 	mounts, membership := p.mounts(), p.text("proc/self/cgroup")
 
 	cpuset := p.cgroupOf("cpuset", mounts, membership)
-	p.AllowedCPUs = p.narrow("CPUs", p.CPUs, p.CPUs, p.cpuset(cpuset, "cpus"), p.status("Cpus_allowed_list"))
+	p.AllowedCPUs = p.narrow("CPUs", p.CPUs, p.CPUs, p.cpuset(cpuset, "cpus"), p.affinity)
 	p.AllowedNodes = p.nodesWhere(func(Node) bool { return true })
 	p.AllowedNodes = p.narrow("nodes", p.AllowedNodes, p.MemoryNodes(), p.cpuset(cpuset, "mems"), p.status("Mems_allowed_list"), p.boundNodes())
 

@@ -5,9 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
-
-	"github.com/nearmem/nearmem/internal/units"
 )
 
 const cpuRoot = "sys/devices/system/cpu"
@@ -22,8 +19,8 @@ func (p *prober) readCPUs() error {
 	if p.CPUs.Empty() {
 		// The affinity mask names the CPUs that Go counts, by their real ids.
 		p.warn("%s lists no CPUs; assuming one node with the CPUs that Go sees", cpuRoot)
-		if cpus := p.status("Cpus_allowed_list"); cpus.Len() <= maxCPUs {
-			p.CPUs = cpus
+		if p.affinity.Len() <= maxCPUs {
+			p.CPUs = p.affinity
 		}
 		p.CPUs = (&Machine{CPUs: p.CPUs}).finish().CPUs
 		return nil
@@ -58,7 +55,7 @@ func (p *prober) onlineCPUs() Set {
 }
 
 // siblings partitions the online CPUs by the sibling set in the named files,
-// reading each set once. CPUs that have none are grouped by idFile, or stand
+// reading each set once. CPUs that are in none are grouped by idFile, or stand
 // alone if there is no such file to name.
 func (p *prober) siblings(what, idFile string, names ...string) []Set {
 	type key struct {
@@ -78,25 +75,28 @@ func (p *prober) siblings(what, idFile string, names ...string) []Set {
 				names[0], names[i] = names[i], names[0]
 			}
 		}
-		if ok && !set.Has(cpu) {
-			p.warn("some CPUs are not among their own %s siblings; ignoring those sets", what)
-		} else if !ok {
-			p.warn("some CPUs do not list their %s siblings", what)
-		}
-		switch {
-		case set.Has(cpu):
-			for sibling := range set.Intersect(p.CPUs).All() {
-				if _, taken := keys[sibling]; taken {
-					p.warn("%s sibling sets overlap; each CPU stays in the first that lists it", what)
-					continue
-				}
-				keys[sibling] = key{first: cpu}
+		if !set.Has(cpu) {
+			if ok {
+				p.warn("some CPUs are not among their own %s siblings; ignoring those sets", what)
 			}
-		case idFile != "":
-			id, _ := p.number(dir + "/" + idFile)
+			continue // A later sibling may yet list it.
+		}
+		for sibling := range set.Intersect(p.CPUs).All() {
+			if _, taken := keys[sibling]; taken {
+				p.warn("%s sibling sets overlap; each CPU stays in the first that lists it", what)
+				continue
+			}
+			keys[sibling] = key{first: cpu}
+		}
+	}
+	for cpu := range p.CPUs.All() {
+		if _, done := keys[cpu]; done {
+			continue
+		}
+		p.warn("some CPUs do not list their %s siblings", what)
+		if keys[cpu] = (key{first: cpu}); idFile != "" {
+			id, _ := p.number(cpuDir(cpu) + "/topology/" + idFile)
 			keys[cpu] = key{-1, id}
-		default:
-			keys[cpu] = key{first: cpu}
 		}
 	}
 	return groupBy(p.CPUs, func(cpu int) key { return keys[cpu] })
@@ -119,79 +119,6 @@ func (p *prober) nestCores() {
 		}
 		seen[id] = true
 	}
-}
-
-// readCaches reads each cache instance once, through the first CPU that has it.
-func (p *prober) readCaches() {
-	type kind struct {
-		level int
-		typ   CacheType
-	}
-	type entry struct {
-		index int
-		kind
-	}
-	known := map[int][]entry{} // what other CPUs have already said of each CPU
-	for cpu := range p.CPUs.All() {
-		dir := cpuDir(cpu) + "/cache"
-		indexes := p.numbered(dir, "index", "")
-		// Sharers number a cache alike unless one of them lacks another cache.
-		// If a known cache turns up under a new number, read every entry.
-		for pass, trust := 0, true; pass == 0 || pass == 1 && !trust; pass++ {
-			for _, i := range indexes {
-				if pass == 0 && slices.ContainsFunc(known[cpu], func(e entry) bool { return e.index == i }) {
-					continue
-				}
-				c, ok := p.readCache(dir+"/index"+strconv.Itoa(i), cpu)
-				if !ok {
-					continue
-				}
-				k := kind{c.Level, c.Type}
-				has := func(cpu int) bool {
-					return slices.ContainsFunc(known[cpu], func(e entry) bool { return e.kind == k })
-				}
-				if has(cpu) {
-					trust = false
-					continue
-				}
-				var sharers []int
-				for sharer := range c.CPUs.All() {
-					if has(sharer) {
-						p.warn("L%d caches overlap; each CPU stays with the first that lists it", c.Level)
-						continue
-					}
-					sharers, known[sharer] = append(sharers, sharer), append(known[sharer], entry{i, k})
-				}
-				c.CPUs = SetOf(sharers...)
-				p.Caches = append(p.Caches, c)
-			}
-		}
-	}
-}
-
-func (p *prober) readCache(dir string, cpu int) (Cache, bool) {
-	level := p.count(dir + "/level")
-	c := Cache{Level: int(level), Type: CacheType(strings.ToLower(p.text(dir + "/type")))}
-	if level < 1 || level > 8 || c.Type != DataCache && c.Type != InstructionCache && c.Type != UnifiedCache {
-		p.warn("some caches have no level or type; leaving them out")
-		return Cache{}, false
-	}
-	if size, err := units.Parse(p.text(dir + "/size")); err == nil && size < 1<<40 {
-		c.Size = size
-	}
-	if line := p.count(dir + "/coherency_line_size"); units.PowerOfTwo(line) && line <= 4096 {
-		c.Line = int(line)
-	} else if line != 0 {
-		p.warn("a cache line of %d bytes is not credible; treating it as unknown", line)
-	}
-	// Where a kernel's mask and list disagree, the mask has been right.
-	shared, _ := p.set(dir, "shared_cpu_map", "shared_cpu_list")
-	if !shared.Has(cpu) {
-		p.warn("some caches do not list their own CPU; taking them as private to its core")
-		shared, _ = p.set(cpuDir(cpu)+"/topology", "thread_siblings_list", "thread_siblings")
-	}
-	c.CPUs = shared.Union(SetOf(cpu)).Intersect(p.CPUs)
-	return c, true
 }
 
 // A coreClass is what the hardware says a core is.

@@ -43,7 +43,9 @@ func (m *Machine) Memory() Memory {
 	if mem.Available < 0 || m.MemoryNodes() != m.nodesWhere(func(n Node) bool { return n.Memory != 0 }) {
 		mem.Available = least(mem.Available, available)
 	}
-	mem.Available = least(mem.Available, mem.Cgroup)
+	if mem.Available = least(mem.Available, mem.Cgroup); mem.Available > 0 {
+		mem.Available = least(mem.Available, mem.Total)
+	}
 	return mem
 }
 
@@ -69,7 +71,7 @@ func (f files) readMemory(m *Machine, g cgroup) Memory {
 	if mem.Available < 0 {
 		mem.Available = freeAndCache(info)
 	}
-	if len(m.Nodes) > 1 {
+	if len(m.Nodes) > 1 || mem.Available < 0 {
 		// The kernel holds back some of what it calls free, in proportion to each
 		// node's size, and says so only for the whole machine.
 		heldBack := max(float64(freeAndCache(info)-mem.Available)/float64(max(mem.Total, 1)), 0)

@@ -23,14 +23,19 @@ func Probe() (*Machine, error) {
 // ProbeFS describes the Linux machine whose root is fsys: a live system or a
 // capture that holds sys/ and proc/. With no /sys at all the machine has one
 // node and the CPUs that Go sees. The result is not [Machine.Live].
-func ProbeFS(fsys fs.FS) (*Machine, error) {
+func ProbeFS(fsys fs.FS) (*Machine, error) { return probeFS(fsys, Set{}) }
+
+func probeFS(fsys fs.FS, affinity Set) (*Machine, error) {
 	if fsys == nil {
 		return nil, errors.New("topology: no file system to probe")
 	}
 	if _, err := fs.Stat(fsys, "."); err != nil {
 		return nil, fmt.Errorf("topology: %w", err)
 	}
-	p := &prober{files: files{fsys}, Machine: &Machine{files: files{fsys}}}
+	p := &prober{files: files{fsys}, Machine: &Machine{files: files{fsys}}, affinity: affinity}
+	if affinity.Empty() {
+		p.affinity = p.status("Cpus_allowed_list")
+	}
 	if err := p.readCPUs(); err != nil {
 		return nil, err
 	}
@@ -48,6 +53,10 @@ func ProbeFS(fsys fs.FS) (*Machine, error) {
 type prober struct {
 	files
 	*Machine
+
+	// affinity is the process's, if known. The kernel's own answer is better than
+	// /proc's, which may be missing and may include offline CPUs.
+	affinity Set
 }
 
 // warn records a warning, once, and only so many that a damaged capture of a

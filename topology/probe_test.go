@@ -137,6 +137,30 @@ func TestAnyFileMayBeMissingOrWrong(t *testing.T) {
 	}
 }
 
+func TestSiblingsMakeUpForTheFirstCPU(t *testing.T) {
+	want := server(2).probe(t)
+	for _, missing := range []string{"topology", "cache", "cache/index2/size", "cache/index2/coherency", "cache/index2/shared", "cache/index0/shared"} {
+		m := server(2).without("cpu0/" + missing).probe(t)
+		assert.Equal(t, []any{want.Packages, want.Cores, want.Caches}, []any{m.Packages, m.Cores, m.Caches}, missing)
+		assert.Empty(t, m.Warnings, missing)
+	}
+}
+
+func TestTheKernelsAffinityBeatsProc(t *testing.T) {
+	m, err := probeFS(tree{"proc/self/status": "Cpus_allowed_list:\t0-7"}.fs(), SetOf(0, 5))
+	require.NoError(t, err)
+	assert.Equal(t, "0,5", m.CPUs.String(), "the rest are offline")
+	m, err = probeFS(server(2).fs(), SetOf(1))
+	require.NoError(t, err)
+	assert.Equal(t, "0-7 1", fmt.Sprint(m.CPUs, " ", m.AllowedCPUs))
+}
+
+func TestAvailableMemoryComesFromWhatThereIs(t *testing.T) {
+	one := server(2).without("node1").with(tree{"cpu/online": "0-3"})
+	assert.EqualValues(t, 4<<20, one.without("proc/meminfo").probe(t).Memory().Available)
+	assert.EqualValues(t, 1<<30, one.with(tree{"proc/meminfo": "MemAvailable: 9000000 kB"}).probe(t).Memory().Available)
+}
+
 func TestNoSysAtAll(t *testing.T) {
 	m := tree{}.probe(t)
 	assert.Equal(t, runtime.NumCPU(), m.CPUs.Len())
@@ -238,6 +262,8 @@ func TestLimits(t *testing.T) {
 			"proc/self/mountinfo": "1 1 0:1 / /sys/fs/cgroup/pod rw - cgroup2 none rw", "proc/self/cgroup": "0::/"}, v2},
 		"mount of a subtree": {tree{
 			"proc/self/mountinfo": "1 1 0:1 /kube/x /sys/fs/cgroup/pod rw - cgroup2 none rw", "proc/self/cgroup": "0::/kube/x/app"}, v2},
+		"a subtree mounted over the whole": {tree{
+			"proc/self/mountinfo": "1 1 0:1 / /sys/fs/cgroup rw - cgroup2 none rw\n2 1 0:1 /ct /sys/fs/cgroup rw - cgroup2 none rw", "proc/self/cgroup": "0::/ct/pod/app"}, v2},
 		"outside the mount's root": {tree{
 			"proc/self/mountinfo": "1 1 0:1 / /sys/fs/cgroup/pod rw - cgroup2 none rw", "proc/self/cgroup": "0::/../pod/other"}, v2},
 		"a root that is only a prefix": {tree{

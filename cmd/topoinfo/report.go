@@ -63,8 +63,8 @@ type cacheReport struct {
 type deviceReport struct {
 	Address   string       `json:"address"`
 	Kind      pci.Kind     `json:"kind"`
-	VendorID  uint16       `json:"vendor_id"`
-	ProductID uint16       `json:"device_id"`
+	VendorID  *uint16      `json:"vendor_id"`
+	ProductID *uint16      `json:"device_id"`
 	Name      string       `json:"name"`
 	Node      *int64       `json:"node"`
 	CPUs      topology.Set `json:"cpus"`
@@ -121,7 +121,11 @@ func describe(m *topology.Machine) *report {
 		r.Caches = append(r.Caches, cacheReport(c))
 	}
 	for _, d := range pci.List(m) {
-		r.Devices = append(r.Devices, deviceReport{d.Address, d.Kind, d.VendorID, d.ProductID, d.Name(), known(d.Node), d.CPUs})
+		device := deviceReport{Address: d.Address, Kind: d.Kind, Name: d.Name(), Node: known(d.Node), CPUs: d.CPUs}
+		if d.VendorID != 0 {
+			device.VendorID, device.ProductID = &d.VendorID, &d.ProductID
+		}
+		r.Devices = append(r.Devices, device)
 	}
 	return r
 }

@@ -33,10 +33,13 @@ func affinity(thread int) ([]int, error) {
 	return cpus, policyError("sched_getaffinity", errno)
 }
 
+// Affinity returns the online CPUs that the process may run on.
+func Affinity() ([]int, error) { return affinity(unix.Getpid()) }
+
 // SetAffinity confines the calling thread, which must be locked, to exactly the
 // given ascending CPUs. They must lie within the process's own affinity.
 func SetAffinity(cpus []int) error {
-	limit, err := affinity(unix.Getpid())
+	limit, err := Affinity()
 	if err != nil {
 		return err
 	}

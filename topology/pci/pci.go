@@ -29,7 +29,7 @@ const (
 type Device struct {
 	Address             string // such as "0000:3b:00.0"
 	Kind                Kind
-	VendorID, ProductID uint16
+	VendorID, ProductID uint16 // both 0 if unknown
 	Vendor, Product     string // empty if unknown; text from outside the program
 	Node                int    // or -1 if the firmware does not say
 	CPUs                topology.Set
@@ -37,6 +37,9 @@ type Device struct {
 
 // Name returns the vendor and product, or their ids where names are unknown.
 func (d Device) Name() string {
+	if d.VendorID == 0 && d.ProductID == 0 {
+		return "unknown"
+	}
 	if d.Product == "" {
 		return strings.TrimSpace(fmt.Sprintf("%s %04x:%04x", d.Vendor, d.VendorID, d.ProductID))
 	}
