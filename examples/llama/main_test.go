@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"io"
 	"os"
 	"path/filepath"
@@ -110,7 +111,14 @@ func TestBadModelsGiveOneClearError(t *testing.T) {
 		return path
 	}
 	replace := func(old, new string) string { return damaged([]byte(strings.Replace(string(whole), old, new, 1))) }
+	key := func(name string) string {
+		return string(binary.LittleEndian.AppendUint64(nil, uint64(len(name)))) + name
+	}
 	for path, reason := range map[string]string{
+		replace(key("llama.feed_forward_length"), key("llama.rope.scaling.factor")): "sets llama.rope.scaling.factor",
+		replace(key("llama.feed_forward_length"), key("llama.expert_count")):        "sets llama.expert_count",
+		replace("ggml.tokens", "ggml.TOKENS"):                                       "tokenizer.ggml.tokens is missing", t.TempDir(): "a folder",
+
 		write(t, other): `unsupported general.architecture "gemma"`, write(t, quantised): "unsupported type Q4_0", halved: "00002-of-00002",
 		damaged(whole[:len(whole)-100]): "tensor data needs", damaged(whole[:200]): "not a readable GGUF", damaged(nil): "not a readable GGUF",
 		replace("blk.1.ffn_up", "blk.1.ffn_UP"): "blk.1.ffn_up is missing", replace("block_count", "block_COUNT"): "llama.block_count is missing",

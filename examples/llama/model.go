@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -62,6 +63,9 @@ func openModel(path string) (_ *model, err error) {
 			m.close()
 		}
 	}()
+	if info, err := os.Stat(path); err != nil || info.IsDir() {
+		return nil, cmp.Or(err, errors.New("a folder, not a GGUF file"))
+	}
 	file, err := gguf.ParseGGUFFile(path, gguf.UseMMap())
 	if err != nil {
 		return nil, fmt.Errorf("not a readable GGUF file: %w", err)
@@ -123,6 +127,11 @@ func (m *model) readSettings(kv gguf.GGUFMetadataKVs) (layers int, err error) {
 			return 0, fmt.Errorf("unsupported %s %q: only %q is", want[0], got, want[2])
 		}
 	}
+	for _, key := range []string{"llama.rope.scaling.factor", "llama.rope.scale_linear", "llama.expert_count"} {
+		if v, ok := kv.Get(key); ok && gguf.ValueNumeric[float64](v) != 0 && gguf.ValueNumeric[float64](v) != 1 {
+			return 0, fmt.Errorf("unsupported variant of Llama: it sets %s", key)
+		}
+	}
 	m.dim, m.hidden = int(number("llama.embedding_length", 0)), int(number("llama.feed_forward_length", 0))
 	m.heads, layers = int(number("llama.attention.head_count", 0)), int(number("llama.block_count", 0))
 	m.kvHeads, m.headDim = int(number("llama.attention.head_count_kv", float64(m.heads))), m.dim/max(m.heads, 1)
@@ -134,7 +143,10 @@ func (m *model) readSettings(kv gguf.GGUFMetadataKVs) (layers int, err error) {
 			*id = gguf.ValueNumeric[int](v)
 		}
 	}
-	tokens, _ := kv.Get("tokenizer.ggml.tokens")
+	tokens, ok := kv.Get("tokenizer.ggml.tokens")
+	if !ok {
+		return 0, errors.New("damaged header: tokenizer.ggml.tokens is missing")
+	}
 	for id, piece := range tokens.ValueArray().ValuesString() {
 		if b, err := strconv.ParseUint(strings.Trim(piece, "<>"), 0, 8); err == nil && len(piece) == 6 && strings.HasPrefix(piece, "<0x") {
 			piece = string([]byte{byte(b)})
