@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/nearmem/nearmem/internal/testenv"
 )
 
 func TestMappingsThatChangeBetweenTheReads(t *testing.T) {
@@ -18,7 +20,7 @@ func TestMappingsThatChangeBetweenTheReads(t *testing.T) {
 		"1000 default N0=1 kernelpagesize_kB=4\n2000 default\n9000 default\n": "1000-2000 map[0:4096]",
 		"0 default N0=3 kernelpagesize_kB=4\n3000 default\n9000 default\n":    "1000-3000 map[]",
 	} {
-		dir := t.TempDir()
+		dir := testenv.TempDir(t)
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "maps"), []byte(maps), 0o600))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "numa_maps"), []byte(numaMaps), 0o600))
 		all, err := Placed(dir, "maps", 0x1000, 0x2000)
