@@ -342,7 +342,9 @@ func TestOneOfTwoRacingFreesWins(t *testing.T) {
 		b = must(p.Alloc(gpu.DeviceLocal, mib))
 		go func() { other <- b.Free() }()
 		require.NoError(t, p.FreeAll())
-		<-other
+		if err := <-other; err != nil {
+			assert.ErrorIs(t, err, gpu.ErrFreed)
+		}
 		assert.Zero(t, b.Size())
 	}
 }
