@@ -2,7 +2,6 @@ package guest
 
 import (
 	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -54,7 +53,7 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 	r := must(numa.Reserve(m, numa.On(0), 1<<30, numa.Options{}))
 	defer r.Close()
 	require.NoError(t, r.Commit(0, 2*mib))
-	before := strings.Count(read("/proc/self/maps"), "\n")
+	before := mappings()
 	var over atomic.Bool
 	var wg sync.WaitGroup
 	defer wg.Wait()
@@ -69,7 +68,7 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 	for i := 1; i < 40; i++ {
 		require.NoError(t, r.Commit(i*2*mib, 2*mib))
 	}
-	assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 30)
+	assert.Less(t, mappings()-before, 30)
 
 	whole := must(numa.Reserve(m, numa.On(1), 8*mib, numa.Options{}))
 	defer whole.Close()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"os"
 	"runtime"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -80,10 +79,10 @@ func checkFineInterleave(t *testing.T) {
 			size, want[node] = size+4096*pages, int64(4096*pages)
 		}
 		r := must(numa.Reserve(m, numa.Interleave(m.MemoryNodes()), size, numa.Options{}))
-		before := strings.Count(read("/proc/self/maps"), "\n")
+		before := mappings()
 		require.NoError(t, errors.Join(r.Move(0, size, numa.On(1)), r.Release(0, size), r.Commit(0, size)))
 		assert.Equal(t, want, physical(r.Bytes()))
-		assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 10)
+		assert.Less(t, mappings()-before, 10)
 		require.NoError(t, r.Close())
 	}
 }
@@ -111,13 +110,14 @@ func TestNodeWithoutMemoryIsRefused(t *testing.T) {
 
 func TestNoBindClaimsNothing(t *testing.T) {
 	testenv.Guest(t)
+	set(t, "/proc/sys/kernel/numa_balancing", "0", "1") // It can hide an unbound page from Where.
 	a := must(alloc.New(alloc.Options{NoBind: true}))
 	defer a.Close()
 	h := must(a.Heap(numa.On(1)))
 	assert.Equal(t, numa.Placement{Policy: numa.On(1), Mechanism: numa.None}, h.Placement())
 	require.NoError(t, numa.RunOn(topology.SetOf(0), func() {
 		b := must(h.Alloc(64))
-		assert.Equal(t, map[int]int64{0: 64}, physical(b.Bytes())) // NUMA balancing can hide it from Where.
+		assertOn(t, 0, b.Bytes())
 		assert.NoError(t, b.Free())
 	}))
 }
@@ -189,13 +189,13 @@ func TestManyCommitsLeaveFewMappings(t *testing.T) {
 	m, _ := open(t)
 	for _, p := range []numa.Policy{numa.On(1), numa.Prefer(1)} {
 		r := must(numa.Reserve(m, p, 1<<30, numa.Options{}))
-		before := strings.Count(read("/proc/self/maps"), "\n")
+		before := mappings()
 		for _, first := range []int{0, 8192} { // Islands first, and then the gaps between them.
 			for off := first; off < 4*mib; off += 16384 {
 				require.NoError(t, r.Commit(off, 8192))
 			}
 		}
-		assert.Less(t, strings.Count(read("/proc/self/maps"), "\n")-before, 10)
+		assert.Less(t, mappings()-before, 10)
 		require.NoError(t, r.Close())
 	}
 }

@@ -104,11 +104,11 @@ func TestNodeFullOfCacheIsReclaimed(t *testing.T) {
 	assert.Zero(t, fine.Placement().Spilled)
 	for _, p := range []numa.Policy{numa.On(1), numa.Prefer(1)} {
 		h := must(a.Heap(p))
-		b := must(h.Alloc(64 * mib))
+		b := must(h.Alloc(128 * mib))
 		defer b.Free()
 		assertOn(t, 1, b.Bytes())
 		assert.Zero(t, h.Placement().Spilled)
-		assert.Zero(t, b.Bytes()[63*mib], "the marks are gone")
+		assert.Zero(t, b.Bytes()[127*mib], "the marks are gone")
 	}
 }
 
