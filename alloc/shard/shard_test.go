@@ -229,15 +229,18 @@ func TestMistakesAreNamed(t *testing.T) {
 func TestManySmallTensorsShareFewMappings(t *testing.T) {
 	testenv.Native(t)
 	a, tm := setUp(t, "node:2 core:1", 0)
-	mappings := func() int { return bytes.Count(must(os.ReadFile("/proc/self/maps")), []byte("\n")) }
 	plan := shard.NewPlan(a, tm.Domains())
 	defer plan.Close()
-	for range 100_000 {
-		plan.Add(shard.Tensor{From: &countingReader{}, Rows: 2, RowBytes: 128})
+	tensors := make([]*shard.Placed, 100_000)
+	for i := range tensors {
+		tensors[i] = plan.Add(shard.Tensor{From: &countingReader{}, Rows: 2, RowBytes: 128})
 	}
-	before := mappings()
 	require.NoError(t, plan.Commit(t.Context()))
-	assert.Less(t, mappings()-before, 200, "the plan's few, and those of the Go heap as it grows")
+	var parts [][]byte
+	for _, w := range tensors {
+		parts = append(parts, w.Part(0).Bytes, w.Part(1).Bytes)
+	}
+	assert.Contains(t, []int{1, 2}, testenv.Mappings(t, parts...), "one a node, which the kernel may merge")
 	assert.EqualValues(t, 100_000*256, a.Stats().Committed)
 }
 

@@ -53,7 +53,6 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 	r := must(numa.Reserve(m, numa.On(0), 1<<30, numa.Options{}))
 	defer r.Close()
 	require.NoError(t, r.Commit(0, 2*mib))
-	before := mappings()
 	var over atomic.Bool
 	var wg sync.WaitGroup
 	defer wg.Wait()
@@ -68,7 +67,7 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 	for i := 1; i < 40; i++ {
 		require.NoError(t, r.Commit(i*2*mib, 2*mib))
 	}
-	assert.Less(t, mappings()-before, 30)
+	assert.LessOrEqual(t, testenv.Mappings(t, r.Bytes()), 2, "what is committed, and the rest")
 
 	whole := must(numa.Reserve(m, numa.On(1), 8*mib, numa.Options{}))
 	defer whole.Close()

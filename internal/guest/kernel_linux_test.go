@@ -122,9 +122,6 @@ func assertOn(t *testing.T, node int, b []byte) {
 
 func read(path string) string { return string(must(os.ReadFile(path))) }
 
-// mappings returns how many the process has.
-func mappings() int { return strings.Count(read("/proc/self/maps"), "\n") }
-
 func write(t *testing.T, path, value string) {
 	t.Helper()
 	require.NoError(t, os.WriteFile(path, []byte(value), 0o600))

@@ -79,10 +79,9 @@ func checkFineInterleave(t *testing.T) {
 			size, want[node] = size+4096*pages, int64(4096*pages)
 		}
 		r := must(numa.Reserve(m, numa.Interleave(m.MemoryNodes()), size, numa.Options{}))
-		before := mappings()
 		require.NoError(t, errors.Join(r.Move(0, size, numa.On(1)), r.Release(0, size), r.Commit(0, size)))
 		assert.Equal(t, want, physical(r.Bytes()))
-		assert.Less(t, mappings()-before, 10)
+		assert.Equal(t, 1, testenv.Mappings(t, r.Bytes()))
 		require.NoError(t, r.Close())
 	}
 }
@@ -189,13 +188,12 @@ func TestManyCommitsLeaveFewMappings(t *testing.T) {
 	m, _ := open(t)
 	for _, p := range []numa.Policy{numa.On(1), numa.Prefer(1)} {
 		r := must(numa.Reserve(m, p, 1<<30, numa.Options{}))
-		before := mappings()
 		for _, first := range []int{0, 8192} { // Islands first, and then the gaps between them.
 			for off := first; off < 4*mib; off += 16384 {
 				require.NoError(t, r.Commit(off, 8192))
 			}
 		}
-		assert.Less(t, mappings()-before, 10)
+		assert.LessOrEqual(t, testenv.Mappings(t, r.Bytes()), 2, "what is committed, and the rest")
 		require.NoError(t, r.Close())
 	}
 }
