@@ -156,6 +156,7 @@ func TestReadTable(t *testing.T) {
 	for reason, text := range map[string]string{
 		"not a table in JSON": "{", "1 to 16 heaps": "{}", "limit of 1 MiB": strings.Repeat(" ", 2<<20),
 		"heap that does not exist": strings.Replace(smallest, `"heap": 0`, `"heap": 1`, 1),
+		"heap 0 has no size":       strings.Replace(smallest, "1073741824", "null", 1),
 		"powers of two":            `{"limits": {"nonCoherentAtomSize": 48},` + smallest[1:],
 	} {
 		_, err := ReadTable(strings.NewReader(text))

@@ -81,7 +81,10 @@ func ReadTable(r io.Reader) (Table, error) {
 	var file struct {
 		Name       string
 		DeviceType gpu.Kind `json:"device_type"`
-		Heaps      []struct{ Size, Flags int64 }
+		Heaps      []struct {
+			Size  *int64
+			Flags int64
+		}
 		Types      []gpu.MemoryType
 		Limits     map[string]float64
 		Extensions []string
@@ -105,8 +108,11 @@ func ReadTable(r io.Reader) (Table, error) {
 	if slices.Contains(file.Extensions, "VK_EXT_external_memory_host") {
 		t.Info.Limits.ImportAlign = limit("minImportedHostPointerAlignment", 64*units.KiB)
 	}
-	for _, h := range file.Heaps {
-		t.Info.Heaps = append(t.Info.Heaps, gpu.Heap{Size: h.Size, DeviceLocal: h.Flags&1 != 0})
+	for i, h := range file.Heaps {
+		if h.Size == nil {
+			return Table{}, fmt.Errorf("gputest: %w: heap %d has no size", gpu.ErrInvalid, i)
+		}
+		t.Info.Heaps = append(t.Info.Heaps, gpu.Heap{Size: *h.Size, DeviceLocal: h.Flags&1 != 0})
 	}
 	return t, t.check()
 }
