@@ -37,6 +37,7 @@ func TestList(t *testing.T) {
 		{Address: "10000:01:00.0", Kind: pci.Accelerator, Node: 0, CPUs: topology.SetOf(0, 1)},
 	}, pci.List(m))
 	assert.Equal(t, "abcd:0001", pci.List(m)[0].Name())
+	assert.Equal(t, "unknown", pci.List(m)[1].Name())
 	if runtime.GOOS != "linux" {
 		return
 	}
