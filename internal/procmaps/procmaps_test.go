@@ -1,4 +1,4 @@
-package procmaps
+package procmaps_test
 
 import (
 	"fmt"
@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/nearmem/nearmem/internal/procmaps"
 	"github.com/nearmem/nearmem/internal/testenv"
 )
 
@@ -23,7 +24,7 @@ func TestMappingsThatChangeBetweenTheReads(t *testing.T) {
 		dir := testenv.TempDir(t)
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "maps"), []byte(maps), 0o600))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "numa_maps"), []byte(numaMaps), 0o600))
-		all, err := Placed(dir, "maps", 0x1000, 0x2000)
+		all, err := procmaps.Placed(dir, "maps", 0x1000, 0x2000)
 		require.NoError(t, err)
 		require.Len(t, all, 1)
 		assert.Equal(t, want, fmt.Sprintf("%x-%x %v", all[0].Start, all[0].End, all[0].Nodes))

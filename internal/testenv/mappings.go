@@ -1,31 +1,23 @@
 package testenv
 
 import (
-	"fmt"
-	"os"
-	"reflect"
 	"slices"
-	"strings"
 	"testing"
+
+	"github.com/nearmem/nearmem/internal/procmaps"
+	"github.com/nearmem/nearmem/internal/sys"
 )
 
 // Mappings returns how many of a Linux process's mappings overlap the ranges.
 // The process's total would say little: each new thread adds several.
 func Mappings(t testing.TB, ranges ...[]byte) (n int) {
 	t.Helper()
-	maps, err := os.ReadFile("/proc/self/maps")
+	all, err := procmaps.Ranges("/proc/self/maps", 0, procmaps.All)
 	if err != nil {
 		t.Fatal(err)
 	}
-	for line := range strings.Lines(string(maps)) {
-		var start, end uintptr
-		if _, err := fmt.Sscanf(line, "%x-%x", &start, &end); err != nil {
-			t.Fatalf("%q: %v", line, err)
-		}
-		if slices.ContainsFunc(ranges, func(b []byte) bool {
-			lo := reflect.ValueOf(b).Pointer()
-			return start < lo+uintptr(len(b)) && lo < end
-		}) {
+	for _, m := range all {
+		if slices.ContainsFunc(ranges, func(b []byte) bool { return m.Start < sys.Addr(b)+uintptr(len(b)) && sys.Addr(b) < m.End }) {
 			n++
 		}
 	}
