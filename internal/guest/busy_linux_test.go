@@ -17,18 +17,23 @@ import (
 	"github.com/nearmem/nearmem/numa"
 )
 
+// repeat calls f over and over in the background, until stop returns.
+func repeat(f func()) (stop func()) {
+	var over atomic.Bool
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for !over.Load() {
+			f()
+		}
+	})
+	return func() { over.Store(true); wg.Wait() }
+}
+
 func TestCompactionIsNotAFullNode(t *testing.T) {
 	testenv.Guest(t, "dual")
 	m, _ := open(t)
-	var over atomic.Bool
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	defer over.Store(true)
-	wg.Go(func() {
-		for !over.Load() {
-			assert.NoError(t, os.WriteFile("/proc/sys/vm/compact_memory", []byte("1"), 0o600))
-		}
-	})
+	stop := repeat(func() { assert.NoError(t, os.WriteFile("/proc/sys/vm/compact_memory", []byte("1"), 0o600)) })
+	defer stop()
 	for i := range 24 {
 		policy := []func(int) numa.Policy{numa.On, numa.Prefer}[i%2]
 		r := must(numa.Reserve(m, policy(0), 8*mib, numa.Options{Options: mmap.Options{Pages: mmap.Base}}))
@@ -53,17 +58,14 @@ func TestFirstTouchIgnoresOlderPagesThatMove(t *testing.T) {
 	r := must(numa.Reserve(m, numa.On(0), 1<<30, numa.Options{}))
 	defer r.Close()
 	require.NoError(t, r.Commit(0, 2*mib))
-	var over atomic.Bool
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	defer over.Store(true)
-	wg.Go(func() {
-		var status int32
-		for page, node := &r.Bytes()[0], new(int32); !over.Load(); *node ^= 1 {
-			_, _, errno := unix.Syscall6(unix.SYS_MOVE_PAGES, 0, 1, uintptr(unsafe.Pointer(&page)), uintptr(unsafe.Pointer(node)), uintptr(unsafe.Pointer(&status)), 0)
-			assert.Zero(t, errno)
-		}
+	var node, status int32
+	page := &r.Bytes()[0]
+	stop := repeat(func() {
+		_, _, errno := unix.Syscall6(unix.SYS_MOVE_PAGES, 0, 1, uintptr(unsafe.Pointer(&page)), uintptr(unsafe.Pointer(&node)), uintptr(unsafe.Pointer(&status)), 0)
+		assert.Zero(t, errno)
+		node ^= 1
 	})
+	defer stop()
 	for i := 1; i < 40; i++ {
 		require.NoError(t, r.Commit(i*2*mib, 2*mib))
 	}
