@@ -32,10 +32,12 @@ func (p *problem) search(ctx context.Context, effort float64) (best []int64) {
 	s, urgency := newSkyline(p), make([]float32, len(p.items))
 	var bestSize int64
 	var bestUrgency []float32
-	pass := context.WithoutCancel(ctx) // Without the first there is no plan.
 	try := func() (more bool) {
-		size := s.build(pass, urgency)
-		if pass = ctx; best == nil || size < bestSize {
+		pass := ctx
+		if best == nil { // Without the first there is no plan.
+			pass = context.WithoutCancel(ctx)
+		}
+		if size := s.build(pass, urgency); best == nil || size < bestSize {
 			best, bestSize, bestUrgency = append(best[:0], s.offsets...), size, append(bestUrgency[:0], urgency...)
 		}
 		return bestSize > p.bound && float64(s.steps) < effort*stepsPerEffort && ctx.Err() == nil
