@@ -136,6 +136,11 @@ func TestNamesStayText(t *testing.T) {
 	assert.NotContains(t, topoinfo(t, "--json", "--from", dir), "\u009b")
 }
 
+func TestUnknownDeviceIDsAreNull(t *testing.T) {
+	dir := folder(t, map[string]string{"sys/devices/system/cpu/online": "0", "sys/bus/pci/devices/gpu/class": "0x030200"})
+	assert.Regexp(t, `"vendor_id": null,\s+"device_id": null,\s+"name": "unknown"`, topoinfo(t, "--json", "--from", dir))
+}
+
 func TestDoctorOnAReplay(t *testing.T) {
 	text := topoinfo(t, "doctor", "--from", folder(t, map[string]string{
 		"sys/devices/system/cpu/online":         "0-7",
