@@ -25,13 +25,13 @@ type piece struct {
 // Commit makes the pages that hold n bytes from off resident, on several
 // threads if there are many. What is already committed keeps its contents. After
 // an error nothing more is committed than before.
-func (r *Region) Commit(off, n int) error { return r.CommitFunc(off, n, nil) }
+func (r *Region) Commit(off, n int) error { return r.commitFunc(off, n, nil) }
 
-// CommitFunc is Commit for callers that place pages themselves. It calls
+// commitFunc is Commit for callers that place pages themselves. It calls
 // populate, concurrently, with each accessible piece that is to be made
 // resident. If that fails with [ErrNoMemory] on explicit huge pages, the piece
 // is mapped anew in the next smaller size and offered again.
-func (r *Region) CommitFunc(off, n int, populate func(piece []byte, pages Pages) error) error {
+func (r *Region) commitFunc(off, n int, populate func(piece []byte, pages Pages) error) error {
 	if populate == nil {
 		populate = func(b []byte, pages Pages) error {
 			if err := sys.Populate(b, pages.explicit()); err != nil {

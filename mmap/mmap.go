@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/nearmem/nearmem/internal/bridge"
 	"github.com/nearmem/nearmem/internal/errs"
 	"github.com/nearmem/nearmem/internal/procmaps"
 	"github.com/nearmem/nearmem/internal/sys"
@@ -31,6 +32,8 @@ var (
 	ErrInvalid  = errs.ErrInvalid  // a size, range, alignment or option makes no sense
 	ErrClosed   = errs.ErrClosed
 )
+
+func init() { bridge.ReserveNear, bridge.CommitFunc = reserveNear, (*Region).commitFunc }
 
 // maxSize is beyond any address space, and keeps sums of sizes from overflowing.
 const maxSize = 1 << 56
@@ -70,11 +73,11 @@ type Region struct {
 }
 
 // Reserve takes size bytes of address space and no memory.
-func Reserve(size int, o Options) (*Region, error) { return ReserveNear(-1, size, o) }
+func Reserve(size int, o Options) (*Region, error) { return reserveNear(-1, size, o) }
 
-// ReserveNear is Reserve with a preferred node, or -1, for Windows, which takes
+// reserveNear is Reserve with a preferred node, or -1, for Windows, which takes
 // one only at this point. Other systems ignore it.
-func ReserveNear(node, size int, o Options) (*Region, error) {
+func reserveNear(node, size int, o Options) (*Region, error) {
 	fail := func(err error) (*Region, error) {
 		return nil, fmt.Errorf("mmap: reserve %s: %w", units.Bytes(size), err)
 	}

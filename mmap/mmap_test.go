@@ -85,7 +85,7 @@ func TestFailedCommitKeepsWhatWasThere(t *testing.T) {
 	r.Bytes()[20*mib] = 7
 	var calls atomic.Int32
 	refused := errors.New("refused")
-	err := r.CommitFunc(0, 64*mib, func(b []byte, _ Pages) error {
+	err := r.commitFunc(0, 64*mib, func(b []byte, _ Pages) error {
 		if calls.Add(1) == 5 {
 			return refused
 		}

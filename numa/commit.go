@@ -39,7 +39,7 @@ func (c *commit) run(off, n int) error {
 	if c.mechanism != Mbind && c.mechanism != None {
 		return c.touchAndVerify(off, n)
 	}
-	return c.mem.CommitFunc(off, n, c.piece)
+	return commitFunc(c.mem, off, n, c.piece)
 }
 
 // piece makes b resident.

@@ -96,7 +96,7 @@ func takesPage(node int) bool {
 	if err != nil {
 		return false
 	}
-	err = r.CommitFunc(0, sys.PageSize(), func(b []byte, _ mmap.Pages) error {
+	err = commitFunc(r, 0, sys.PageSize(), func(b []byte, _ mmap.Pages) error {
 		if err := populateNear(b, node); !errors.Is(err, sys.ErrMisplaced) {
 			return err
 		}

@@ -7,10 +7,16 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/nearmem/nearmem/internal/bridge"
 	"github.com/nearmem/nearmem/internal/sys"
 	"github.com/nearmem/nearmem/internal/units"
 	"github.com/nearmem/nearmem/mmap"
 	"github.com/nearmem/nearmem/topology"
+)
+
+var (
+	reserveNear = bridge.ReserveNear.(func(node, size int, o mmap.Options) (*mmap.Region, error))
+	commitFunc  = bridge.CommitFunc.(func(r *mmap.Region, off, n int, populate func([]byte, mmap.Pages) error) error)
 )
 
 // Options shape a placed reservation.
@@ -68,7 +74,7 @@ func Reserve(m *topology.Machine, p Policy, size int, o Options) (*Region, error
 	if binding && len(nodes) == 1 {
 		near = nodes[0]
 	}
-	mem, err := mmap.ReserveNear(near, size, o.Options)
+	mem, err := reserveNear(near, size, o.Options)
 	if err != nil {
 		return nil, err
 	}

@@ -20,7 +20,7 @@ func (c *commit) touchAndVerify(off, n int) error {
 	if unverified != nil && c.policy.kind == on {
 		return unverified
 	}
-	if err := c.mem.CommitFunc(off, n, c.piece); err != nil {
+	if err := commitFunc(c.mem, off, n, c.piece); err != nil {
 		return err
 	}
 	after, err := c.census(off, n)
